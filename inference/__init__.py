@@ -1,0 +1,1 @@
+"""One particle engine, and the training that feeds it."""

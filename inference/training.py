@@ -1,0 +1,144 @@
+"""The one training loop: progress, resumable checkpoints and data parallelism.
+
+Every step is seeded from ``(seed, step, rank)``, so a resumed run ends with the weights of one
+that was never interrupted. When ``torch.distributed`` is initialised, gradients are averaged.
+"""
+
+import json
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as distributed
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from guides import storage
+from programs.context import derive_seed, seeded
+
+CHECKPOINT_SECONDS = 10.0
+
+
+def rank_and_size() -> tuple[int, int]:
+    """This process's rank and the number of processes."""
+    if distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    return 0, 1
+
+
+def warm_then_decay(fraction: float) -> float:
+    """The learning rate's multiplier: a short warm-up, a plateau, then linear decay."""
+    return min(fraction / 0.03 + 0.02, 1.0, (1 - fraction) / 0.6 + 0.01)
+
+
+class _Objective(nn.Module):
+    """Puts a loss behind ``forward``, which is where DistributedDataParallel looks for it."""
+
+    def __init__(self, module: nn.Module, loss: Callable[[int], Tensor]) -> None:
+        super().__init__()
+        self.module, self.loss = module, loss
+
+    def forward(self, step: int) -> Tensor:
+        return self.loss(step)
+
+
+def train(
+    module: nn.Module,
+    loss: Callable[[int], Tensor],
+    optimizers: Sequence[torch.optim.Optimizer],
+    *,
+    steps: int,
+    seed: int,
+    job: Any = None,
+    checkpoint: storage.PathLike | None = None,
+    schedule: Callable[[float], float] = warm_then_decay,
+    clip: float = 10.0,
+    progress: str | None = None,
+) -> None:
+    """Minimise ``loss(step)`` over ``module``'s parameters, and leave it in eval mode.
+
+    Args:
+        job: JSON that identifies the data and settings. Another job's checkpoint is refused.
+        checkpoint: A file to resume from and save to. It is kept at the end, for the caller to
+            delete once the result is safely stored.
+        schedule: Maps the fraction of training done to a multiplier of each learning rate.
+        clip: The largest gradient norm.
+        progress: The progress bar's label, or ``None`` for no bar.
+    """
+    if steps < 1:
+        raise ValueError(f"steps must be at least 1, not {steps}")
+    rank, size = rank_and_size()
+    device = next(module.parameters()).device
+    job = json.loads(json.dumps({"job": job, "steps": steps, "seed": seed}))
+    first = 0
+    if checkpoint is not None and Path(checkpoint).exists():
+        first = _restore(checkpoint, job, module, optimizers)
+    groups = [(group, group["lr"]) for each in optimizers for group in each.param_groups]
+    objective: nn.Module = _Objective(module.train(), loss)
+    if size > 1:
+        objective = nn.parallel.DistributedDataParallel(objective, find_unused_parameters=True)
+
+    saved = time.monotonic()
+    silent = progress is None or rank > 0
+    with tqdm(desc=progress, initial=first, total=steps, disable=silent, mininterval=0.5) as bar:
+        for step in range(first, steps):
+            for group, rate in groups:
+                group["lr"] = rate * schedule(step / steps)
+            module.zero_grad()
+            with seeded(derive_seed(seed, step, rank), device):
+                value = objective(step)
+            value.backward()
+            if not nn.utils.clip_grad_norm_(module.parameters(), clip).isfinite():
+                raise FloatingPointError(f"the gradient is not finite at step {step}")
+            for optimizer in optimizers:
+                optimizer.step()
+            bar.set_postfix(loss=f"{value.item():.3f}", refresh=False)
+            bar.update()
+            due = time.monotonic() - saved > CHECKPOINT_SECONDS or step + 1 == steps
+            if checkpoint is not None and rank == 0 and due:
+                _save(checkpoint, job, step + 1, module, optimizers)
+                saved = time.monotonic()
+    if size > 1:
+        for buffer in module.buffers():
+            distributed.broadcast(buffer, 0)
+    module.eval()
+
+
+def _save(
+    path: storage.PathLike,
+    job: Any,
+    step: int,
+    module: nn.Module,
+    optimizers: Sequence[torch.optim.Optimizer],
+) -> None:
+    tensors = {f"module/{name}": value for name, value in module.state_dict().items()}
+    for index, optimizer in enumerate(optimizers):
+        for parameter, state in optimizer.state_dict()["state"].items():
+            tensors |= {f"{index}/{parameter}/{name}": value for name, value in state.items()}
+    storage.save(path, "checkpoint", tensors, job=job, step=step)
+
+
+def _restore(
+    path: storage.PathLike, job: Any, module: nn.Module, optimizers: Sequence[torch.optim.Optimizer]
+) -> int:
+    tensors, header = storage.load(path, "checkpoint")
+    if header["job"] != job:
+        raise ValueError(
+            f"{path} is the checkpoint of a run with other inputs or settings. "
+            "Repeat that run to finish it, or delete the file to start afresh."
+        )
+    weights = {}
+    states: list[dict[int, dict[str, Tensor]]] = [{} for _ in optimizers]
+    for key, value in tensors.items():
+        owner, name = key.split("/", 1)
+        if owner == "module":
+            weights[name] = value
+        else:
+            parameter, name = name.split("/", 1)
+            states[int(owner)].setdefault(int(parameter), {})[name] = value
+    module.load_state_dict(weights)
+    for optimizer, state in zip(optimizers, states):
+        optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
+    return int(header["step"])

@@ -1,0 +1,1 @@
+"""Pixels: reading an image, and drawing one from objects."""

@@ -1,0 +1,5 @@
+import sys
+
+from unrender.cli import main
+
+sys.exit(main())
