@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+import numpy
 import torch
 
 Device = str | torch.device | None
@@ -22,6 +23,13 @@ def default_device(device: torch.device) -> AbstractContextManager[Any]:
     """Make user code such as ``dist.Uniform(6.0, 12.0)`` build its tensors on ``device``."""
     # The mode taxes every torch call, so it is entered only where it changes something.
     return nullcontext() if torch.empty(0).device == device else device
+
+
+def as_tensor(value: Any, device: torch.device) -> torch.Tensor:
+    """A user's observation. Tensors keep their type; other numbers get torch's default float."""
+    if isinstance(value, torch.Tensor):
+        return value.to(device)
+    return torch.tensor(numpy.array(value), dtype=torch.get_default_dtype(), device=device)
 
 
 def derive_seed(*parts: object) -> int:

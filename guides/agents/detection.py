@@ -1,0 +1,83 @@
+"""A frame's entities, as sprites at places. Nothing here knows which entity is which."""
+
+from guides.agents import kernels
+from guides.agents.collage import Collage, compose
+from guides.agents.sprites import LARGEST, SAME, SIMILAR, Blob, Piece, Sprite
+from guides.agents.stage import MOST_SPRITES, Stage
+from programs.agents.tracks import MOST_ENTITIES
+from renderers.video import Frame
+
+
+class Detector:
+    """Explains one frame after another, and learns the sprites that the stage did not have."""
+
+    def __init__(self, stage: Stage) -> None:
+        self.stage = stage
+        self.sprites = stage.sprites[:]  # the most recently seen first
+        self.earlier: list[tuple[Blob, list[Piece]]] = []
+
+    def __call__(self, frame: Frame) -> list[Piece]:
+        blobs = self.stage.blobs(frame)[:MOST_ENTITIES]
+        self.earlier = [self._unchanged(blob) or (blob, self._explained(blob)) for blob in blobs]
+        pieces = [piece for _, each in self.earlier for piece in each][:MOST_ENTITIES]
+        recent = dict.fromkeys([piece.sprite for piece in pieces] + self.sprites)
+        self.sprites = [s for n, s in enumerate(recent) if n < MOST_SPRITES // 2 or s.known]
+        return pieces
+
+    def _unchanged(self, blob: Blob) -> tuple[Blob, list[Piece]] | None:
+        for old, pieces in self.earlier:
+            placed = (old.left, old.top, old.mask.shape) == (blob.left, blob.top, blob.mask.shape)
+            if placed and kernels.sizes(old.target - blob.target)[1] < blob.noise:
+                return old, pieces
+        return None
+
+    def _explained(self, blob: Blob) -> list[Piece]:
+        nearest, worst = blob.closest(self.sprites)
+        if nearest is not None and worst < blob.tolerance(SAME):
+            pieces = [blob.whole._replace(sprite=nearest)]
+        elif behind := self._behind_walls(blob):
+            blob, pieces = behind.blob, behind.pieces
+        elif nearest is not None and worst < blob.tolerance(SIMILAR):
+            pieces = self._new(blob, nearest)
+        else:
+            pieces = self._several(blob) or self._new(blob, None)
+        return [piece.shifted(blob.left, blob.top) for piece in pieces]
+
+    def _behind_walls(self, blob: Blob) -> Collage | None:
+        wider = self.stage.behind_walls(blob)
+        if wider is None:
+            return None
+        collage = compose(wider, self.sprites, self._nearby(wider))
+        return collage if collage.matches(SIMILAR) and collage.overlap > 1.1 else None
+
+    def _several(self, blob: Blob) -> list[Piece]:
+        """The blob as more than one entity, or as part of one; nothing if that is far-fetched."""
+        nearby = self._nearby(blob)
+        collage = compose(blob, self.sprites, nearby)
+        count = len(collage.pieces)
+        # A heap of sprites can imitate anything, so one needs a close fit or a history.
+        credible = count > (not blob.clipped) and (collage.overlap < 1.25 or count <= len(nearby))
+        if collage.matches(SIMILAR if credible else SAME):
+            return collage.pieces
+        sound = collage.sound()
+        leftovers = sound.leftovers() if sound.pieces else []
+        if leftovers and Collage(blob, sound.pieces + leftovers).cost < collage.cost / 2:
+            return sound.pieces + leftovers
+        roughly = credible and count > 1 and collage.cost < 0.15 * Collage(blob, []).cost
+        return collage.pieces if roughly else []
+
+    @staticmethod
+    def _new(blob: Blob, like: Sprite | None) -> list[Piece]:
+        blob.whole.sprite.known = like is not None and like.known
+        return [blob.whole] if max(blob.mask.shape) <= LARGEST else []
+
+    def _nearby(self, blob: Blob) -> list[Piece]:
+        """The last frame's pieces that were in the blob's window or at its edge."""
+        height, width = blob.mask.shape
+        return [
+            piece.shifted(-blob.left, -blob.top)
+            for _, pieces in self.earlier
+            for piece in pieces
+            if abs(piece.x - blob.left - width / 2) < width / 2 + 2 * piece.sprite.extent[0]
+            and abs(piece.y - blob.top - height / 2) < height / 2 + 2 * piece.sprite.extent[1]
+        ]

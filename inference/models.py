@@ -1,0 +1,240 @@
+"""Tempered SMC and importance sampling for any Pyro model with a fixed set of sites."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from inference import engine
+from inference.engine import Plan
+from inference.guided import PRIOR, PROPOSAL, guided
+from inference.kernels import Entangled, FreeSpace, Glide, Redraw, Swarm
+from inference.posterior import Calibration, Posterior
+from inference.tempering import Tempering, calibrated_outcome
+from programs.context import as_tensor
+from programs.sites import innermost
+from programs.vectorized import Vectorized, total
+
+Move = Callable[[Swarm, Tensor], tuple[Swarm, Tensor]]
+
+_MOST_ROUNDS = 12
+_MOST_LEAPS = 10
+
+
+def prepare(
+    model: Callable[..., Any],
+    observation: Mapping[str, Any] | None,
+    guide: Callable[..., Any] | None,
+    device: torch.device,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Vectorized:
+    """The model, with its data and guide, as one vectorised program."""
+    if observation is not None and not isinstance(observation, Mapping):
+        raise ValueError(
+            'a Pyro model takes its observation as {"site": value}; '
+            "pass the model's own arguments as args= or kwargs="
+        )
+
+    def bind(fn: Callable[..., Any]) -> Callable[[], Any]:
+        def moved(value: Any) -> Any:
+            return value.to(device) if isinstance(value, Tensor) else value
+
+        positional, named = [*map(moved, args)], {k: moved(v) for k, v in kwargs.items()}
+        return lambda: fn(*positional, **named)
+
+    data = {name: as_tensor(value, device) for name, value in (observation or {}).items()}
+    program = Vectorized(bind(model), device, data)
+    for name in program.observed:
+        message = program.messages[name]
+        missing = message["value"].isnan()
+        if message["fn"].event_shape:
+            missing = missing.flatten(-len(message["fn"].event_shape)).any(-1)
+        if (missing & (True if message["mask"] is None else message["mask"])).any():
+            raise ValueError(f"the observation for site {name!r} has NaN; mask what is missing")
+    if guide is None:
+        return program
+    if hasattr(guide, "prototype_trace") and guide.prototype_trace is None:
+        bind(guide)()  # an autoguide builds itself on its first call
+    combined = Vectorized(guided(bind(model), bind(guide)), device, data)
+    for name in data.keys() & {name.removesuffix(PRIOR) for name in combined.observed if PRIOR in name}:
+        raise ValueError(f"the guide samples {name!r}, which is observed")
+    return combined
+
+
+class ModelTempering(Tempering):
+    """Tunes its moves to the particles at each stage, or repeats a ``script`` of tuned moves."""
+
+    def __init__(
+        self,
+        program: Vectorized,
+        plan: Plan,
+        schedule: Sequence[float] | None = None,
+        script: list[list[Move]] | None = None,
+    ) -> None:
+        super().__init__(plan, 0.6, schedule)
+        self.program, self.space = program, FreeSpace(program)
+        self.swarm = Swarm.of(program.sample(plan.total))
+        self.replaying, self.script = script is not None, script or []
+        self.step, self.smooth = 0.7, True
+        self.redraws = [Redraw(program, s, 1.0, s.fn.batch_shape.numel() > 1) for s in self.space.others]
+        self.stuck = False
+
+    def log_ratio(self) -> Tensor:
+        return self.swarm.log_likelihood
+
+    def resample(self, rows: Tensor) -> None:
+        self.swarm = self.swarm[rows]
+
+    def mutate(self, populations: Tensor) -> Tensor:
+        rows = self.plan.rows(populations)
+        self._moving, self._beta = self.swarm[rows], self.beta[rows // self.plan.particles]
+        self._rates: list[Tensor] = []
+        if self.replaying:
+            for move in self.script[len(self.betas) - 1]:
+                self._apply(move)
+        else:
+            self.script.append([])
+            self._tune_and_move()
+        for name, value in vars(self._moving).items():
+            getattr(self.swarm, name)[rows] = value
+        rates = torch.stack(self._rates or [torch.ones_like(self._beta)]).mean(0)
+        return rates.view(len(populations), -1).mean(1)
+
+    def _apply(self, move: Move) -> float:
+        self._moving, accepted = move(self._moving, self._beta)
+        self._rates.append(accepted.double().view(len(accepted), -1).mean(1))
+        if not self.replaying:
+            self.script[-1].append(move)
+        return float(self._rates[-1].mean())
+
+    def _tune_and_move(self) -> None:
+        """Move until the particles have forgotten most of where they started."""
+        start = self._coordinates()
+        glide = None
+        if self.space.parts:
+            glide = Glide.fit(self.program, self.space, self._moving, self.step)
+        for _ in range(_MOST_ROUNDS):
+            if glide is not None:
+                self._glide(glide)
+            self.redraws = [self._redraw(move) for move in self.redraws]
+            memory = _correlation(start, self._coordinates())
+            if memory.mean() < 0.3 and memory.max() < 0.6:
+                return
+        self.stuck |= bool(memory.mean() > 0.9)
+
+    def _coordinates(self) -> Tensor:
+        values = self._moving.values
+        free = [self.space.release(values)] if self.space.parts else []
+        return torch.cat([values[:, :0], *free, *(values[:, s.columns] for s in self.space.others)], 1)
+
+    def _glide(self, glide: Glide) -> None:
+        self.smooth &= not self.program.mappers["score"].loops
+        if self.smooth:
+            leaps = min(math.ceil(1.5 / self.step), _MOST_LEAPS)
+            try:
+                rate = self._apply(glide.using(self.step, leaps))
+            except (RuntimeError, NotImplementedError):  # the model has no gradient
+                self.smooth = False
+            else:
+                self.step = min(self.step * math.exp(1.5 * (rate - 0.75)), 1.3)
+        else:
+            self.step *= math.exp(2 * (self._apply(glide.using(self.step, 0)) - 0.3))
+        if not self.smooth or len(glide.centre) <= 30:
+            self._apply(glide.using(self.step, -1))  # this is what crosses between modes
+
+    def _redraw(self, move: Redraw) -> Redraw:
+        elements = move.site.fn.batch_shape.numel()
+        if move.separately:
+            with suppress(Entangled):
+                self._apply(move)
+                return move
+            move = replace(move, separately=False, share=1 / elements)
+        for _ in range(min(math.ceil(1 / move.share), 32)):
+            share = move.share * math.exp(self._apply(move) - 0.35)
+            move = replace(move, share=min(max(share, 1 / elements), 1.0))
+        return move
+
+    def blame(self, population: int) -> str:
+        run = self.program.run(self.swarm.values.view(*self.plan.shape, -1)[population])
+        terms = torch.cat([run.log_probs, run.log_likelihoods], 1)
+        undefined = (terms.isnan() | (terms == torch.inf)) & (total(terms) != -torch.inf)[:, None]
+        faults = undefined if undefined.any() else terms == -torch.inf
+        name = [*self.program.layout.names, *self.program.observed][int(faults.sum(0).argmax())]
+        problem = "an undefined density; check its parameters" if undefined.any() else "zero density"
+        return f"site {name.removesuffix(PRIOR)!r} has {problem}"
+
+    def posterior(self, outcome: engine.Outcome) -> Posterior:
+        program, layout = self.program, self.program.layout
+        record = layout.unpack(self.swarm.values)
+        hidden = [n for n, m in program.messages.items() if m["infer"].get("is_auxiliary")]
+        values = {name: record[name] for name in record if name not in hidden}
+        if program.deterministic:
+            values |= program.run(self.swarm.values).recorded
+        values = {k: v.cpu().unflatten(0, self.plan.shape) for k, v in values.items()}
+        dims = {name: _dims(program.messages[name]) for name in values}
+        history = {name: value.cpu() for name, value in self.history().items()}
+        warnings = self.warnings(slice(None))
+        if self.stuck:
+            warnings.append("the moves could not mix the particles")
+        return Posterior(values, outcome[:], history, dims, layout.labels, warnings=warnings)
+
+
+def _dims(message: dict[str, Any]) -> list[str]:
+    """A plate lends its name to its dimension."""
+    value, event = message["value"], len(message["fn"].event_shape)
+    plates = {f.dim: f for f in message["cond_indep_stack"] if f.vectorized}
+    frames = [plates.get(index + event - value.ndim) for index in range(value.ndim)]
+    return [f.name if f and f.size == size else "" for f, size in zip(frames, value.shape)]
+
+
+def _correlation(before: Tensor, after: Tensor) -> Tensor:
+    before, after = before - before.mean(0), after - after.mean(0)
+    values = (before * after).sum(0) / (before.norm(dim=0) * after.norm(dim=0))
+    return torch.cat([values.nan_to_num(0.0, 0.0, 0.0), values.new_zeros(1)[: not len(values)]])
+
+
+def temper(program: Vectorized, plan: Plan, schedule: Sequence[float] | None) -> Posterior:
+    script = None
+    if schedule is not None and len(schedule) > 1:
+        # Moves tuned on the particles that they move would bias the evidence, so a rehearsal
+        # tunes them, and the real runs repeat its moves.
+        small = replace(plan, runs=1, particles=max(plan.particles, 500))
+        rehearsal = ModelTempering(program, small, schedule)
+        engine.run(rehearsal, small)
+        script = rehearsal.script
+    stages = ModelTempering(program, plan, schedule, script)
+    return stages.posterior(engine.run(stages, plan))
+
+
+def weigh(program: Vectorized, plan: Plan, fraction: float | None) -> Posterior:
+    stages = ModelTempering(program, plan, [1.0])
+    outcome = engine.run(stages, plan)
+    if fraction is None:
+        return stages.posterior(outcome)
+    terms = program.run(stages.swarm.values).log_likelihoods
+    names = [name for name in program.observed if not name.endswith((PRIOR, PROPOSAL))]
+    is_data = torch.tensor([name in names for name in program.observed], device=plan.device).bool()
+    outcome, power, reached = calibrated_outcome(
+        outcome, total(terms[:, ~is_data]), total(terms[:, is_data]), fraction, 1.0
+    )
+    posterior = stages.posterior(outcome)
+    scale = _shared_scale(program, names)
+    sigma = None if scale is None else scale / math.sqrt(power)
+    posterior.calibration = Calibration(fraction, reached, power, sigma)
+    return posterior
+
+
+def _shared_scale(program: Vectorized, names: list[str]) -> float | None:
+    """The one constant scale of these sites, if they are all Normal and have one."""
+    traces = program.messages, program.trace()
+    fns = [innermost(trace[name]["fn"], "base_dist") for trace in traces for name in names]
+    if not fns or not all(isinstance(fn, dist.Normal) for fn in fns):
+        return None
+    scales = torch.cat([fn.scale.flatten() for fn in fns]).unique()
+    return float(scales) if len(scales) == 1 else None

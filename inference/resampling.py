@@ -1,0 +1,67 @@
+"""Resampling schemes. Each maps weights ``[runs, K]`` to ancestors ``[runs, K]``, in order.
+
+A particle's expected number of copies is K times its normalised weight, and a particle of zero
+weight has none.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+Scheme = Callable[[Tensor], Tensor]
+
+
+def _cumulative(weights: Tensor) -> Tensor:
+    """Ends at exactly 1, so that no index runs off the end."""
+    total = weights.double().cumsum(-1)
+    return total.div_(total[:, -1:].clone())
+
+
+def _from_ends(ends: Tensor) -> Tensor:
+    """The ancestors, given the running total of each particle's copies."""
+    marks = ends.new_zeros(len(ends), ends.shape[1] + 1)
+    return marks.scatter_add_(1, ends, ends.new_ones(1).expand_as(ends))[:, :-1].cumsum(-1)
+
+
+def systematic(weights: Tensor, count: int | None = None) -> Tensor:
+    """One uniform offset for an even comb of ``count`` points, K by default."""
+    offset = torch.rand(len(weights), 1, dtype=torch.float64, device=weights.device)
+    if count is not None:
+        comb = (torch.arange(count, device=weights.device) + offset) / count
+        return torch.searchsorted(_cumulative(weights), comb, right=True)
+    count = weights.shape[1]
+    return _from_ends(_cumulative(weights).mul_(count).add_(offset).long().clamp_(max=count))
+
+
+def stratified(weights: Tensor) -> Tensor:
+    """One uniform point in each of K equal strata."""
+    count = weights.shape[1]
+    points = torch.rand_like(weights, dtype=torch.float64)
+    points = (points + torch.arange(count, device=weights.device)) / count
+    return torch.searchsorted(_cumulative(weights), points, right=True)
+
+
+def multinomial(weights: Tensor) -> Tensor:
+    """K independent draws."""
+    points = torch.rand_like(weights, dtype=torch.float64).sort(-1).values
+    return torch.searchsorted(_cumulative(weights), points, right=True)
+
+
+def residual(weights: Tensor) -> Tensor:
+    """The whole part of each expected count for sure, and independent draws for the rest."""
+    count = weights.shape[1]
+    expected = weights.double() * (count / weights.double().sum(-1, keepdim=True))
+    copies = expected.long()
+    wanted = torch.arange(count, device=weights.device) < count - copies.sum(-1, keepdim=True)
+    left = torch.where(wanted[:, :1], expected - copies, expected)
+    drawn = torch.searchsorted(_cumulative(left), torch.rand_like(expected), right=True)
+    return _from_ends(copies.scatter_add_(1, drawn, wanted.long()).cumsum(-1))
+
+
+SCHEMES: dict[str, Scheme] = {
+    "systematic": systematic,
+    "stratified": stratified,
+    "residual": residual,
+    "multinomial": multinomial,
+}

@@ -1,0 +1,179 @@
+"""The log likelihood of many scenes against their images, by whole frames or by windows."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from inference.scenes.observations import Observation
+from programs.batch import Scenes, take
+from programs.context import default_device
+from programs.likelihoods import Given
+from programs.scene import Scene, check_frames
+from renderers import Windowed, Windows
+from renderers.hashing import first_of_each, hash_rows
+from renderers.windowed import crop
+
+
+@dataclass
+class Hypotheses(Scenes):
+    """Scenes that each try to explain one image."""
+
+    boxes: Tensor  #: ``[P, N, 4]``: the part of the frame that each object touches
+    image: Tensor  #: ``[P]``
+
+    def near(self, rows: Tensor, box: Tensor, without: Tensor) -> "Hypotheses":
+        """Scene ``rows[r]`` with only the objects that touch ``box[r]``, less slot ``without[r]``."""
+        slots = torch.arange(self.present.shape[1], device=rows.device)
+        close = self.present[rows] & overlap(self.boxes[rows], box[:, None]) & (slots != without[:, None])
+        most = int(close.sum(1).max()) if len(rows) else 0
+        kept = (rows[:, None], close.byte().topk(most, sorted=False).indices)
+        return Hypotheses(
+            self.objects[kept],
+            close.gather(1, kept[1]),
+            self.depth[kept],
+            self.world[rows],
+            self.noise[rows],
+            self.boxes[kept],
+            self.image[rows],
+        )
+
+    def plus(self, objects: Tensor, present: Tensor, depth: Tensor, box: Tensor) -> "Hypotheses":
+        """Each scene with one more slot."""
+        return Hypotheses(
+            torch.cat([objects[:, None], self.objects], 1),
+            torch.cat([present[:, None], self.present], 1),
+            torch.cat([depth[:, None], self.depth], 1),
+            self.world,
+            self.noise,
+            torch.cat([box[:, None], self.boxes], 1),
+            self.image,
+        )
+
+
+def overlap(a: Tensor, b: Tensor) -> Tensor:
+    return (
+        (a[..., 0] < b[..., 2]) & (b[..., 0] < a[..., 2]) & (a[..., 1] < b[..., 3]) & (b[..., 1] < a[..., 3])
+    )
+
+
+def union(a: Tensor, b: Tensor) -> Tensor:
+    return torch.cat([a[..., :2].minimum(b[..., :2]), a[..., 2:].maximum(b[..., 2:])], -1)
+
+
+@dataclass
+class View:
+    """Rendered windows, beside the observed pixels that they are to explain."""
+
+    mean: Tensor
+    observed: Tensor
+    seen: Tensor | None
+    given: Given
+
+    def masked(self, values: Tensor) -> Tensor:
+        return values if self.seen is None else values.where(self.seen, 0.0)
+
+
+class Scorer:
+    """Scores hypotheses about a batch of images, which share their quantisation."""
+
+    def __init__(self, scene: Scene, observations: list[Observation], device: torch.device) -> None:
+        self.scene, self.prior, self.device = scene, scene.prior(device), device
+        self.likelihood, self.step = scene.likelihood, observations[0].step
+        self.ladder = scene.ladder(self.step)
+        self.pixels = torch.stack([each.pixels for each in observations]).to(device)
+        self.seen = None
+        if any(each.seen is not None for each in observations):
+            everything = torch.ones_like(observations[0].pixels[:1], dtype=torch.bool)
+            masks = [everything if each.seen is None else each.seen for each in observations]
+            self.seen = torch.stack(masks).to(device)
+        constant = self.likelihood.constant(self.pixels).double().expand_as(self.pixels)
+        self.constant = (constant if self.seen is None else constant * self.seen).sum((1, 2, 3))
+        self.channels, self.height, self.width = scene.shape
+        self.frame = torch.tensor([0, 0, self.width, self.height], device=device)
+        renderer = scene.renderer
+        self.windowed = renderer if isinstance(renderer, Windowed) and self.likelihood.local else None
+        #: Whether a window gives the exact change in the log likelihood.
+        self.exact = self.windowed is not None and self.windowed.exact
+        self.ordered = getattr(renderer, "ordered", True)
+        #: Pixel values in one chunk. On a CPU, a chunk that fits the cache is several times faster.
+        self.budget = 2**18 if device.type == "cpu" else 2**25
+
+    def boxes(self, objects: Tensor, world: Tensor) -> Tensor:
+        if self.windowed is None or not len(objects):
+            return self.frame.expand(len(objects), 4)
+        with default_device(self.device):
+            records = self.prior.each.layout.unpack(objects), self.prior.world_record(world)
+            return self.windowed.boxes(*records).clamp(min=0).minimum(self.frame[2:].repeat(2))
+
+    def hypotheses(self, scenes: Scenes, image: Tensor, boxed: Tensor | None = None) -> Hypotheses:
+        """The scenes with boxes for the slots that are ``boxed``, by default the present ones."""
+        rows, slots = (scenes.present if boxed is None else boxed).nonzero(as_tuple=True)
+        boxes = image.new_zeros(*scenes.present.shape, 4)
+        boxes[rows, slots] = self.boxes(scenes.objects[rows, slots], scenes.world[rows])
+        parts = scenes.objects, scenes.present, scenes.depth, scenes.world, scenes.noise
+        return Hypotheses(*parts, boxes, image)
+
+    def view(self, scenes: Scenes, image: Tensor, box: Tensor | None = None) -> View:
+        """Whole frames, or windows of one size that cover the boxes."""
+        height, width, corner = self.height, self.width, image.new_zeros(len(image), 2)
+        if box is None or self.windowed is None:
+            mean = self.scene.render(scenes)
+        else:
+            size = (box[:, 2:] - box[:, :2]).amax(0).clamp(min=1)
+            corner, (width, height) = box[:, :2].minimum(self.frame[2:] - size), size.tolist()
+            order = scenes.paint_order()
+            first, index = first_of_each(hash_rows(scenes.world))
+            objects = self.prior.each.layout.unpack(take(scenes.objects, order))
+            worlds = self.prior.world_record(scenes.world[first])
+            windows = Windows(objects, take(scenes.present, order), worlds, index, corner, height, width)
+            with default_device(self.device):
+                mean = self.windowed.paint(windows)
+        observed = crop(self.pixels, image, corner, height, width)
+        seen = None if self.seen is None else crop(self.seen, image, corner, height, width)
+        return View(check_frames(mean), observed, seen, self.scene.given(scenes, self.step))
+
+    def log_likelihood(self, view: View) -> Tensor:
+        with default_device(self.device):
+            terms = self.likelihood.log_prob(view.observed, view.mean, view.given)
+        return view.masked(terms).sum((1, 2, 3), dtype=torch.float64)
+
+    def chunks(self, box: Tensor, copies: int = 1) -> Iterator[Tensor]:
+        """Rows in groups whose windows have about the same size, and fit the budget together."""
+        sizes = (box[:, 2:] - box[:, :2]).clamp(min=1)
+        order = sizes.amax(1).argsort(descending=True)
+        sizes, start = sizes[order], 0
+        while start < len(order):
+            area = int(sizes[start:].amax(0).prod()) * self.channels * copies
+            count = max(self.budget // area, 1)
+            yield order[start : start + count]
+            start += count
+
+    def score(self, scenes: Scenes, image: Tensor) -> Tensor:
+        """``[P]``: the log likelihood of each whole frame. Equal scenes are rendered once."""
+        if not len(image):
+            return self.constant[:0]
+        order = scenes.paint_order()
+        present = take(scenes.present, order)
+        objects = take(scenes.objects, order).where(present[..., None], 0.0).flatten(1)
+        rest = torch.cat([present, image[:, None], scenes.noise[:, None], scenes.world], 1)
+        first, inverse = first_of_each(hash_rows(torch.cat([objects, rest], 1)))
+        parts = [
+            self.log_likelihood(self.view(scenes[rows], image[rows]))
+            for rows in first.split(max(self.budget // self.pixels[0].numel(), 1))
+        ]
+        return torch.cat(parts)[inverse] + self.constant[image]
+
+    def compare(self, new: Hypotheses, old: Hypotheses, box: Tensor) -> Tensor:
+        """``[R]``: the log likelihood of ``new`` less that of ``old``, inside ``box``."""
+        both, count = Hypotheses.cat([new, old]), len(box)
+        if self.windowed is None:
+            scores = self.score(both, both.image)
+            return scores[:count] - scores[count:]
+        result = box.new_zeros(count, dtype=torch.float64)
+        for rows in self.chunks(box, 2):
+            pair = both[torch.cat([rows, rows + count])]
+            scores = self.log_likelihood(self.view(pair, pair.image, box[rows].repeat(2, 1)))
+            result[rows] = scores[: len(rows)] - scores[len(rows) :]
+        return result

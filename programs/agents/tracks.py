@@ -1,0 +1,1 @@
+MOST_ENTITIES = 24

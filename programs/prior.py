@@ -1,0 +1,179 @@
+"""A scene's prior on one device: its density, its draws, and where an object appears."""
+
+from collections.abc import Callable
+from functools import cached_property
+from itertools import combinations
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from programs.batch import Scenes
+from programs.columns import Columns, check_supported
+from programs.context import default_device, seeded
+from programs.interactions import Interaction
+from programs.likelihoods import Ladder
+from programs.vectorized import ProgramError, Vectorized
+from renderers.batching import Rowwise
+from renderers.record import Record
+
+_SURVEY = 512  # draws that show what the prior's values look like
+
+
+class Prior:
+    """``count(n) * prod(each) * exp(sum(U)) / Z_n`` for a list of n objects, times the world's."""
+
+    def __init__(
+        self,
+        each: Callable[..., Any],
+        world: Callable[[], Any] | None,
+        interaction: Callable[..., Any] | None,
+        locate: Callable[..., Any] | None,
+        log_counts: Tensor,
+        device: torch.device,
+    ) -> None:
+        self.device, self.has_world = device, world is not None
+        self.log_counts = log_counts.to(device)
+        self.slots = len(log_counts) - 1
+        self.world = Vectorized(world or (lambda: None), device)
+        self.each = Vectorized(each, device, context=self.world if world else None)
+        for program in (self.world, self.each):
+            for name in program.observed:
+                raise ProgramError(
+                    f"site {name!r} is observed, but a scene's prior has latent sites only; "
+                    "express a constraint through `interaction` or a site's distribution"
+                )
+            for site in program.layout:
+                check_supported(site)
+        if not self.each.layout.width:
+            raise ProgramError("`each` samples nothing; give an object at least one pyro.sample")
+        with seeded(0, device):
+            self.survey_worlds = self.world.sample(_SURVEY).values
+            self.survey = self.draw(self.survey_worlds)
+        self.columns = Columns.of(self.each.layout, self.survey)
+        self.world_columns = Columns.of(self.world.layout, self.survey_worlds)
+        self.interaction = interaction and Interaction(interaction, self.each.layout)
+        self._locate = locate and Rowwise(lambda *sites: _pair(locate(*sites)))
+        if locate is None and "position" not in self.each.layout.names:
+            raise ProgramError("there is no site 'position'; sample one, or pass locate=")
+        if locate is None and self.each.layout["position"].example.shape != (2,):
+            raise ProgramError(
+                "site 'position' must be one (x, y) pair, as from "
+                "dist.Uniform(low, high).expand([2]).to_event(1); otherwise pass locate="
+            )
+
+    def draw(self, world: Tensor) -> Tensor:
+        """One object for each world, regardless of the interaction."""
+        return self.each.sample(len(world), world).values
+
+    def world_record(self, world: Tensor) -> Record | None:
+        return self.world.layout.unpack(world) if self.has_world else None
+
+    @cached_property
+    def log_set_counts(self) -> Tensor:
+        """``log(count(n) * n! / Z_n)``: what n adds to the density of a set. It has two entries
+        of ``-inf`` past the last count, so that one object too many can be looked up."""
+        counts = torch.arange(self.slots + 1, device=self.device)
+        values = self.log_counts + (counts + 1).double().lgamma() - self.log_normalisers
+        return torch.cat([values, values.new_full((2,), -torch.inf)])
+
+    @cached_property
+    def log_normalisers(self) -> Tensor:
+        values = torch.zeros_like(self.log_counts)
+        if self.interaction:
+            most = int((self.log_counts > -torch.inf).nonzero().max())
+            with seeded(0, self.device):
+                values[: most + 1] = self.interaction.log_normalisers(most, self.survey_worlds, self.draw)
+        return values
+
+    def sample(self, count: int, ladder: Ladder) -> Scenes:
+        """Scenes whose slots are in paint order."""
+        sizes = torch.multinomial(self.log_counts.exp(), count, replacement=True)
+        scenes = self.populate(sizes, self.world.sample(count).values)
+        return scenes.replace(noise=torch.randint(ladder.rungs, (count,), device=self.device))
+
+    def populate(self, sizes: Tensor, world: Tensor) -> Scenes:
+        slots = torch.arange(self.slots, device=self.device)
+        present = slots < sizes[:, None]
+        objects = self.draw(world.repeat_interleave(self.slots, 0)).unflatten(0, present.shape)
+        if self.interaction:
+            objects = self.interaction.relax(objects, present, world, self.draw)
+        depth = ((slots + 0.5) / self.slots).expand_as(present)
+        return Scenes(objects, present, depth, world, torch.zeros_like(sizes))
+
+    def locate(self, objects: Tensor, world: Tensor) -> Tensor:
+        """``[R, 2]``: each object's (x, y) in the image."""
+        if not self._locate:
+            return objects[:, self.each.layout["position"].columns]
+        if not len(objects):
+            return objects.new_zeros(0, 2)
+        records = [self.each.layout.unpack(objects), self.world_record(world)]
+        with default_device(self.device):
+            return self._locate(*(record for record in records if record)).to(objects.dtype)
+
+    @cached_property
+    def location(self) -> list[int]:
+        """The two continuous columns that put an object at any given pixel, or none if there are
+        no such two."""
+        if not self._locate:
+            site = self.each.layout["position"]
+            return [] if site.discrete else list(range(site.columns.start, site.columns.stop))
+        objects, world = self.survey[:64], self.survey_worlds[:64]
+        free = (~self.columns.discrete).nonzero()[:, 0].tolist()
+        pixels, slopes = self._slopes(objects, world, free)
+        slopes = slopes * self.columns.spread[free]
+        areas = {
+            (free[a], free[b]): float(slopes[..., [a, b]].det().abs().median())
+            for a, b in combinations(range(len(free)), 2)
+        }
+        if not areas or max(areas.values()) == 0:
+            return []
+        best = list(max(areas, key=areas.__getitem__))
+        start = objects.clone()
+        start[:, best] = self.columns.typical[best]
+        error = (self._solve(start, world, pixels, best) - objects).abs() / self.columns.spread
+        return best if error.max() < 1e-3 else []
+
+    def _slopes(self, objects: Tensor, world: Tensor, columns: list[int]) -> tuple[Tensor, Tensor]:
+        """Each location, and its derivative in these columns, ``[R, 2, columns]``."""
+        steps = 0.01 * self.columns.spread
+        shifts = torch.cat([torch.zeros_like(steps)[None], steps.diag()[columns], -steps.diag()[columns]])
+        tried = (objects[:, None] + shifts).flatten(0, 1)
+        pixels = self.locate(tried, world.repeat_interleave(len(shifts), 0)).view(-1, len(shifts), 2)
+        ahead, behind = pixels[:, 1:].tensor_split(2, 1)
+        return pixels[:, 0], (ahead - behind).mT / (2 * steps[columns])
+
+    def _solve(self, objects: Tensor, world: Tensor, pixels: Tensor, columns: list[int]) -> Tensor:
+        objects = objects.clone()
+        for _ in range(8):
+            here, slopes = self._slopes(objects, world, columns)
+            step = torch.linalg.solve_ex(slopes, pixels - here)[0].nan_to_num(0.0, 0.0, 0.0)
+            limit = 2 * self.columns.spread[columns]
+            objects[:, columns] += step.clamp(-limit, limit)
+            if not ((pixels - here).abs() > 0.02).any():
+                break
+        return objects
+
+    def place(self, objects: Tensor, world: Tensor, pixels: Tensor) -> Tensor:
+        """The objects, moved so that they appear at ``pixels``. They may leave their support."""
+        if not self.location or not len(objects):
+            return objects
+        if self._locate:
+            return self._solve(objects, world, pixels, self.location)
+        objects = objects.clone()
+        objects[:, self.location] = pixels.to(objects.dtype)
+        return objects
+
+    def magnification(self, objects: Tensor, world: Tensor) -> Tensor:
+        """The image area per unit area of the location columns."""
+        if not self._locate or not self.location:
+            return objects.new_ones(len(objects))
+        return self._slopes(objects, world, self.location)[1].det().abs()
+
+
+def _pair(value: Any) -> Tensor:
+    if not isinstance(value, Tensor):
+        value = torch.stack([torch.as_tensor(part).float() for part in value])
+    if value.shape != (2,):
+        raise ProgramError(f"locate must return one (x, y), not shape {tuple(value.shape)}")
+    return value

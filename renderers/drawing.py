@@ -1,0 +1,89 @@
+"""The black-box renderer: anything that Pillow can draw."""
+
+from collections.abc import Callable
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageDraw
+from torch import Tensor
+
+from renderers.record import Record, to_python
+from renderers.windowed import OnBackground, Windows
+
+Draw = Callable[..., Any]
+
+_UNTOUCHED = 0x00030201  # an ink that nothing draws with: its fourth byte is zero
+
+
+class Canvas:
+    """A Pillow drawing surface that shares its memory with ``pixels``, ``[H, W, 4 or 1]``."""
+
+    def __init__(self, size: tuple[int, int], mode: str) -> None:
+        raw = "RGBX" if mode == "RGB" else mode
+        self.pixels = np.zeros((size[1], size[0], len(raw)), np.uint8)
+        image = Image.frombuffer(raw, size, self.pixels, "raw", raw, 0, 1)  # type: ignore[arg-type]
+        image.readonly = 0
+        self.pen = ImageDraw.Draw(image)
+
+
+def arguments(objects: Record, world: Record | None) -> list[tuple[Record, ...]]:
+    """What ``draw`` takes after the canvas, for each row."""
+    rows = to_python(objects)
+    return list(zip(rows, to_python(world))) if world else list(zip(rows))
+
+
+class Pillow(OnBackground):
+    """Calls ``draw(canvas, obj)`` for each object, on the CPU.
+
+    Args:
+        draw: Gets a ``PIL.ImageDraw`` and one object as plain Python values, then the world if the
+            scene has one.
+        size: (width, height).
+        background: A colour, an image, or a function of the world that returns either.
+        mode: "RGB", or "L" for grey.
+    """
+
+    def __init__(
+        self, draw: Draw, size: tuple[int, int], background: Any = "black", mode: str = "RGB"
+    ) -> None:
+        super().__init__(size, background, mode)
+        self.draw = draw
+
+    def boxes(self, objects: Record, world: Record | None) -> Tensor:
+        canvas = Canvas(self.size, "RGB")
+        words = canvas.pixels.view("<u4")[..., 0]
+        words[:] = _UNTOUCHED
+        found = []
+        for each in arguments(objects, world):
+            self.draw(canvas.pen, *each)
+            touched = words != _UNTOUCHED
+            rows = touched.any(1).nonzero()[0]
+            if not len(rows):
+                found.append((0, 0, 0, 0))
+                continue
+            top, bottom = rows[0], rows[-1] + 1
+            columns = touched[top:bottom].any(0).nonzero()[0]
+            words[top:bottom] = _UNTOUCHED
+            found.append((columns[0], top, columns[-1] + 1, bottom))
+        device = objects[next(iter(objects))].device
+        return torch.from_numpy(np.array(found, np.int64).reshape(-1, 4)).to(device)
+
+    def paint(self, windows: Windows) -> Tensor:
+        canvas, backdrop = Canvas(self.size, self.mode), self.backdrop(windows)
+        shape = len(backdrop), windows.height, windows.width, canvas.pixels.shape[-1]
+        result = torch.empty(shape, dtype=torch.uint8, device="cpu")
+        colours = result[..., : self.channels].permute(0, 3, 1, 2)
+        uniform = backdrop.stride()[2:] == (0, 0)
+        colours[:] = (backdrop[..., :1, :1] if uniform else backdrop).clamp(0, 1).mul(255).round()
+        _, _, objects, world = windows.drawn()
+        waiting = iter(arguments(objects, world))
+        rows = zip(result.numpy(), windows.corner.tolist(), windows.present.sum(1).tolist())
+        for window, (left, top), count in rows:
+            view = canvas.pixels[top : top + windows.height, left : left + windows.width]
+            view[:] = window
+            for pen, each in zip(repeat(canvas.pen, count), waiting):
+                self.draw(pen, *each)
+            window[:] = view
+        return colours.to(backdrop.device).contiguous().div(255)
