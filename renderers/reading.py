@@ -117,6 +117,10 @@ class Letterbox:
         """A point of the frame, in the file's pixels."""
         return [(p - c) * s / i for p, c, s, i in zip(point, self.corner, self.source, self.inner)]
 
+    def to_frame(self, point: list[float]) -> list[float]:
+        """A point of the file, in the frame's pixels."""
+        return [p * i / s + c for p, c, s, i in zip(point, self.corner, self.source, self.inner)]
+
     def fit(self, planes: Tensor) -> Tensor:
         """Average ``[C, H, W]`` over each of the frame's pixels. The bars are zero."""
         if self.source == self.frame:

@@ -1,0 +1,69 @@
+"""The files that a command was given, found in their folders and named apart."""
+
+import hashlib
+import os
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+_CLUTTER = (".", "__MACOSX", "@eaDir")  # hidden files, and the thumbnails that systems leave
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str  #: the file's name, with as many of its folders as tell it from the other inputs
+    path: Path
+
+    def digest(self) -> str:
+        """A fingerprint of the file's bytes."""
+        with self.path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+
+
+def find(
+    paths: Iterable[str | Path], suffixes: Collection[str], skip: str | Path | None = None
+) -> list[Input]:
+    """The files that ``paths`` name, and those with these suffixes in its folders, at any depth.
+
+    A file that is named outright is kept whatever it is called, and even if it is missing, so that
+    reading it reports the fault. ``skip`` is a subfolder to leave out, such as the output's.
+    """
+    given, skipped = [Path(path) for path in paths], skip and Path(skip).resolve()
+    files: dict[Path, Path] = {}
+    for path in given:
+        for file in _walk(path, suffixes, skipped or None) if path.is_dir() else [path]:
+            files.setdefault(file.parent.resolve() / file.name, file)
+    if not any(path.exists() for path in given):
+        raise ValueError(f"there is no such file or folder: {', '.join(map(str, given))}")
+    if not files:
+        kinds = " ".join(sorted(suffixes))
+        raise ValueError(f"found no file to read ({kinds}) in {', '.join(map(str, given))}")
+    return [Input(name, file) for name, file in zip(_names(list(files)), files.values())]
+
+
+def _walk(top: Path, suffixes: Collection[str], skipped: Path | None) -> Iterator[Path]:
+    def refuse(error: OSError) -> None:
+        raise error
+
+    for folder, folders, names in os.walk(top, onerror=refuse):
+        folders[:] = [
+            name
+            for name in sorted(folders)
+            if not name.startswith(_CLUTTER) and Path(folder, name).resolve() != skipped
+        ]
+        for name in sorted(names):
+            if not name.startswith(_CLUTTER) and Path(name).suffix.lower() in suffixes:
+                yield Path(folder, name)
+
+
+def _names(files: list[Path]) -> list[str]:
+    """The shortest ending of each path that no other shares."""
+    names, depth = [file.name for file in files], 1
+    while len(uses := Counter(names)) < len(names):
+        depth += 1
+        names = [
+            Path(*file.parts[-depth:]).as_posix() if uses[name] > 1 else name
+            for name, file in zip(names, files)
+        ]
+    return names

@@ -1,0 +1,113 @@
+"""How well predicted objects match true ones.
+
+An object is a dict, as in ``scenes.json``, and a scene is a list of them::
+
+    average_precision([posterior.best() for posterior in posteriors], truths, [math.inf, 2, 1])
+    wholly_right(posterior.best(), truth, within=1.0)
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+Object = Mapping[str, Any]
+Objects = Sequence[Object]
+
+WORLD_THRESHOLDS = (math.inf, 1.0, 0.5, 0.25, 0.125, 0.0625)
+PIXEL_THRESHOLDS = (math.inf, 8.0, 4.0, 2.0, 1.0)
+
+#: Where an object is, by preference: the program's own site, CLEVR's name for it, or the image.
+PLACES = ("position", "3d_coords", "pixel")
+
+
+def label_names(predicted: Sequence[Objects], truth: Sequence[Objects]) -> list[str]:
+    """The keys that must be equal: text in the truth, and what is an integer on both sides."""
+
+    def kinds(scenes: Sequence[Objects]) -> dict[str, set[type]]:
+        found: dict[str, set[type]] = {}
+        for name, value in (item for scene in scenes for each in scene for item in each.items()):
+            found.setdefault(name, set()).add(type(value))
+        return found
+
+    ours, names = kinds(predicted), []
+    for name, types in kinds(truth).items():
+        if str in types and ours and name not in ours:
+            raise ValueError(f"the true objects have the label {name!r}, and the predicted do not")
+        whole = name in ours and types | ours[name] <= {int, bool}
+        if name != "confidence" and (str in types or whole):
+            names.append(name)
+    return names
+
+
+def _distance(predicted: Object, true: Object) -> float:
+    for pair in (PLACES[:2], PLACES[2:]):
+        points = [[each[key] for key in pair if key in each] for each in (predicted, true)]
+        if all(points):
+            # A CLEVR object's height follows from its size, so with equal labels the distance on
+            # the floor is the distance in 3D.
+            first, second = (np.atleast_1d(point[0]) for point in points)
+            return math.hypot(*(a - b for a, b in zip(first, second)))
+    raise ValueError("both the predicted and the true objects need a 'position', or a 'pixel'")
+
+
+def distances(predicted: Objects, truth: Objects, labels: Sequence[str]) -> np.ndarray:
+    """``[predicted, true]``: how far apart each pair is, or infinity where a label differs."""
+    table = np.full((len(predicted), len(truth)), math.inf)
+    for row, column in np.ndindex(table.shape):
+        if all(predicted[row].get(name) == truth[column].get(name) for name in labels):
+            table[row, column] = _distance(predicted[row], truth[column])
+    return table
+
+
+def average_precision(
+    predicted: Sequence[Objects],
+    truth: Sequence[Objects],
+    thresholds: Sequence[float] = WORLD_THRESHOLDS,
+    labels: Sequence[str] | None = None,
+) -> dict[float, float]:
+    """Slot Attention's pooled AP, in percent, at each distance.
+
+    The predictions of all scenes are ranked by ``confidence`` (1 if left out; ties keep their
+    order). One is a hit if the nearest true object with its labels is closer than the threshold
+    and still free. AP is the area under the precision curve, made non-increasing.
+    """
+    if len(predicted) != len(truth):
+        raise ValueError(f"there are {len(predicted)} predicted scenes and {len(truth)} true ones")
+    total = sum(map(len, truth))
+    if not total:
+        raise ValueError("the true scenes have no objects, so average precision is undefined")
+    labels = label_names(predicted, truth) if labels is None else labels
+    ranked = []
+    for scene, (ours, theirs) in enumerate(zip(predicted, truth)):
+        for each, row in zip(ours, distances(ours, theirs, labels)):
+            nearest = (scene, int(row.argmin())) if len(row) else None
+            ranked.append((each.get("confidence", 1.0), nearest, row.min(initial=math.inf)))
+    ranked.sort(key=lambda entry: -entry[0])
+
+    scores = {}
+    for threshold in thresholds:
+        taken, hits = set(), np.zeros(len(ranked), bool)
+        for rank, (_, nearest, distance) in enumerate(ranked):
+            if distance < threshold and nearest not in taken:
+                taken.add(nearest)
+                hits[rank] = True
+        precision = hits.cumsum() / np.arange(1, len(hits) + 1)
+        envelope = np.maximum.accumulate(precision[::-1])[::-1]
+        scores[threshold] = 100 * float(envelope[hits].sum()) / total
+    return scores
+
+
+def wholly_right(
+    predicted: Objects, truth: Objects, within: float = 1.0, labels: Sequence[str] | None = None
+) -> bool:
+    """Whether the objects pair off, each with every label right and at most ``within`` away."""
+    from scipy.optimize import linear_sum_assignment
+
+    if len(predicted) != len(truth):
+        return False
+    labels = label_names([predicted], [truth]) if labels is None else labels
+    table = distances(predicted, truth, labels)
+    wrong = ~(np.isfinite(table) & (table <= within))
+    return not wrong[linear_sum_assignment(wrong)].any()
