@@ -33,6 +33,7 @@ def prepare(
     device: torch.device,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
+    mask: Mapping[str, Any] | None = None,
 ) -> Vectorized:
     """The model, with its data and guide, as one vectorised program."""
     if observation is not None and not isinstance(observation, Mapping):

@@ -24,6 +24,10 @@ _END = object()
 _DEEPEST = 4
 
 
+def is_sequential(program: Any) -> bool:
+    return all(callable(getattr(program, method, None)) for method in ("init", "step"))
+
+
 class State(dict[str, Tensor]):
     """What the model carries between steps. Each value's first dimension is the particle."""
 
@@ -117,7 +121,9 @@ class Filter(Stages):
         plan: Plan,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
+        resample: bool = True,
     ) -> None:
+        self.threshold = Stages.threshold if resample else 0.0
         self.model, self.guide, self.plan = model, guide, plan
         self.args, self.kwargs = args, kwargs
         self.observations = iter(observations)

@@ -6,7 +6,7 @@ calibrated :func:`inference.importance`. It works on cached log ratios and never
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import torch
@@ -17,6 +17,15 @@ from inference.engine import Outcome, Plan, Stages, effective_size
 MAX_STAGES = 200
 _RANGE = 48.0  # the solver looks this many nats below the largest step
 _PRECISION = 1e-3
+
+
+def checked_schedule(schedule: Iterable[float]) -> list[float]:
+    """The powers after 0, as floats."""
+    powers = [float(value) for value in schedule] if isinstance(schedule, Iterable) else []
+    powers = powers[1:] if powers[:1] == [0.0] else powers
+    if powers[-1:] != [1.0] or not all(a < b for a, b in zip([0.0, *powers], powers)):
+        raise ValueError(f"a schedule must increase from 0 and end at 1, not {schedule}")
+    return powers
 
 
 def solve_step(
@@ -64,12 +73,8 @@ class Tempering(Stages):
     def __init__(
         self, plan: Plan, target: float = 0.5, schedule: Sequence[float] | None = None
     ) -> None:
-        if schedule is not None:
-            schedule = [float(value) for value in schedule]
-            schedule = schedule[1:] if schedule[:1] == [0.0] else schedule
-            if schedule[-1:] != [1.0] or any(a >= b for a, b in zip([0.0, *schedule], schedule)):
-                raise ValueError(f"a schedule must increase from 0 and end at 1, not {schedule}")
-        self.plan, self.target, self.schedule = plan, target, schedule
+        self.plan, self.target = plan, target
+        self.schedule = None if schedule is None else checked_schedule(schedule)
         self.beta = torch.zeros(plan.populations, dtype=torch.float64, device=plan.device)
         self.stalled = torch.zeros_like(self.beta, dtype=torch.bool)
         self.betas: list[Tensor] = []
