@@ -13,6 +13,7 @@ from programs.likelihoods import Given
 from programs.scene import Scene, check_frames
 from renderers import Windowed, Windows
 from renderers.hashing import first_of_each, hash_rows
+from renderers.record import select
 from renderers.windowed import crop
 
 
@@ -26,7 +27,11 @@ class Hypotheses(Scenes):
     def near(self, rows: Tensor, box: Tensor, without: Tensor) -> "Hypotheses":
         """Scene ``rows[r]`` with only the objects that touch ``box[r]``, less slot ``without[r]``."""
         slots = torch.arange(self.present.shape[1], device=rows.device)
-        close = self.present[rows] & overlap(self.boxes[rows], box[:, None]) & (slots != without[:, None])
+        close = (
+            self.present[rows]
+            & overlap(self.boxes[rows], box[:, None])
+            & (slots != without[:, None])
+        )
         most = int(close.sum(1).max()) if len(rows) else 0
         kept = (rows[:, None], close.byte().topk(most, sorted=False).indices)
         return Hypotheses(
@@ -39,22 +44,33 @@ class Hypotheses(Scenes):
             self.image[rows],
         )
 
-    def plus(self, objects: Tensor, present: Tensor, depth: Tensor, box: Tensor) -> "Hypotheses":
-        """Each scene with one more slot."""
+    def lineup(
+        self, objects: Tensor, present: Tensor, depth: Tensor, boxes: Tensor
+    ) -> "Hypotheses":
+        """T copies of each scene, with one of ``objects[r]``, ``[R, T, D]``, added to each."""
+        size = objects.shape[1]
+
+        def beside(new: Tensor, old: Tensor) -> Tensor:
+            old = old[:, None].expand(-1, size, *old.shape[1:])
+            return torch.cat([new[:, :, None], old], 2).flatten(0, 1)
+
         return Hypotheses(
-            torch.cat([objects[:, None], self.objects], 1),
-            torch.cat([present[:, None], self.present], 1),
-            torch.cat([depth[:, None], self.depth], 1),
-            self.world,
-            self.noise,
-            torch.cat([box[:, None], self.boxes], 1),
-            self.image,
+            beside(objects, self.objects),
+            beside(present, self.present),
+            beside(depth.expand_as(present), self.depth),
+            self.world.repeat_interleave(size, 0),
+            self.noise.repeat_interleave(size),
+            beside(boxes, self.boxes),
+            self.image.repeat_interleave(size),
         )
 
 
 def overlap(a: Tensor, b: Tensor) -> Tensor:
     return (
-        (a[..., 0] < b[..., 2]) & (b[..., 0] < a[..., 2]) & (a[..., 1] < b[..., 3]) & (b[..., 1] < a[..., 3])
+        (a[..., 0] < b[..., 2])
+        & (b[..., 0] < a[..., 2])
+        & (a[..., 1] < b[..., 3])
+        & (b[..., 1] < a[..., 3])
     )
 
 
@@ -70,6 +86,14 @@ class View:
     observed: Tensor
     seen: Tensor | None
     given: Given
+    corner: Tensor  #: ``[R, 2]``: the (x, y) of each window's top left pixel
+
+    def every(self, stride: int) -> "View":
+        """The first of each ``stride`` windows."""
+        rows, given = slice(None, None, stride), self.given
+        given = Given(given.scale[rows], given.step, given.world and select(given.world, rows))
+        seen = None if self.seen is None else self.seen[rows]
+        return View(self.mean[rows], self.observed[rows], seen, given, self.corner[rows])
 
     def masked(self, values: Tensor) -> Tensor:
         return values if self.seen is None else values.where(self.seen, 0.0)
@@ -93,7 +117,9 @@ class Scorer:
         self.channels, self.height, self.width = scene.shape
         self.frame = torch.tensor([0, 0, self.width, self.height], device=device)
         renderer = scene.renderer
-        self.windowed = renderer if isinstance(renderer, Windowed) and self.likelihood.local else None
+        self.windowed = (
+            renderer if isinstance(renderer, Windowed) and self.likelihood.local else None
+        )
         #: Whether a window gives the exact change in the log likelihood.
         self.exact = self.windowed is not None and self.windowed.exact
         self.ordered = getattr(renderer, "ordered", True)
@@ -127,17 +153,26 @@ class Scorer:
             first, index = first_of_each(hash_rows(scenes.world))
             objects = self.prior.each.layout.unpack(take(scenes.objects, order))
             worlds = self.prior.world_record(scenes.world[first])
-            windows = Windows(objects, take(scenes.present, order), worlds, index, corner, height, width)
+            windows = Windows(
+                objects, take(scenes.present, order), worlds, index, corner, height, width
+            )
             with default_device(self.device):
                 mean = self.windowed.paint(windows)
         observed = crop(self.pixels, image, corner, height, width)
         seen = None if self.seen is None else crop(self.seen, image, corner, height, width)
-        return View(check_frames(mean), observed, seen, self.scene.given(scenes, self.step))
+        return View(check_frames(mean), observed, seen, self.scene.given(scenes, self.step), corner)
 
     def log_likelihood(self, view: View) -> Tensor:
         with default_device(self.device):
             terms = self.likelihood.log_prob(view.observed, view.mean, view.given)
         return view.masked(terms).sum((1, 2, 3), dtype=torch.float64)
+
+    def slopes(self, view: View) -> tuple[Tensor, Tensor]:
+        """Each pixel's pull on its mean, and its weight in a least-squares step."""
+        parts = view.observed, view.mean, view.given
+        with default_device(self.device):
+            slope, weight = self.likelihood.slope(*parts), self.likelihood.weight(*parts)
+        return view.masked(slope.float()), view.masked(weight.float())
 
     def chunks(self, box: Tensor, copies: int = 1) -> Iterator[Tensor]:
         """Rows in groups whose windows have about the same size, and fit the budget together."""
@@ -165,15 +200,25 @@ class Scorer:
         ]
         return torch.cat(parts)[inverse] + self.constant[image]
 
-    def compare(self, new: Hypotheses, old: Hypotheses, box: Tensor) -> Tensor:
-        """``[R]``: the log likelihood of ``new`` less that of ``old``, inside ``box``."""
-        both, count = Hypotheses.cat([new, old]), len(box)
+    def compare(self, lineup: Hypotheses, box: Tensor) -> Tensor:
+        """``[R, T]``: the log likelihoods of R groups of T scenes that differ only inside ``box``.
+
+        Each group's values share an unknown constant, so only their differences mean anything.
+        """
         if self.windowed is None:
-            scores = self.score(both, both.image)
-            return scores[:count] - scores[count:]
-        result = box.new_zeros(count, dtype=torch.float64)
-        for rows in self.chunks(box, 2):
-            pair = both[torch.cat([rows, rows + count])]
-            scores = self.log_likelihood(self.view(pair, pair.image, box[rows].repeat(2, 1)))
-            result[rows] = scores[: len(rows)] - scores[len(rows) :]
+            return self.score(lineup, lineup.image).view(len(box), -1)
+        result = self.constant.new_zeros(len(box), len(lineup) // len(box))
+        for rows, view in self.views(lineup, box):
+            result[rows] = self.log_likelihood(view).view(len(rows), -1)
         return result
+
+    def views(
+        self, lineup: Hypotheses, box: Tensor, together: bool = False
+    ) -> Iterator[tuple[Tensor, View]]:
+        """Some of the groups at a time, or all ``together``, with their scenes' windows."""
+        size = len(lineup) // len(box)
+        within = torch.arange(size, device=self.device)
+        everything = [torch.arange(len(box), device=self.device)]
+        for rows in everything if together else self.chunks(box, size):
+            scenes = lineup[(rows[:, None] * size + within).flatten()]
+            yield rows, self.view(scenes, scenes.image, box[rows].repeat_interleave(size, 0))

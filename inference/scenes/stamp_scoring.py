@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from inference.scenes.observations import Observation
-from inference.scenes.scoring import Hypotheses, Scorer, View, overlap
+from inference.scenes.scoring import Hypotheses, Scorer, overlap
 from programs.batch import Scenes
 from programs.likelihoods import Given
 from programs.scene import Scene
@@ -31,7 +31,9 @@ class StampScorer(Scorer):
         assert isinstance(scene.renderer, Sprites)
         self.sprites = scene.renderer
         nothing = self.prior.survey.new_zeros(1, 1)
-        empty = Scenes(self.prior.survey[None, :1], nothing.bool(), nothing, nothing[:, :0], nothing[0].long())
+        empty = Scenes(
+            self.prior.survey[None, :1], nothing.bool(), nothing, nothing[:, :0], nothing[0].long()
+        )
         self.backdrop = scene.render(empty)[0]
         self._built_for: tuple[int, ...] = ()
 
@@ -80,8 +82,8 @@ class StampScorer(Scorer):
         else:
             colours = stamps.colours[1:, :, None, None].expand(-1, *self.backdrop.shape)
             means, which = torch.cat([self.backdrop[None], colours]), None
-        view = View(means, self.pixels[image, None], seen, given)
-        terms = view.masked(self.likelihood.log_prob(view.observed, means, given)).double()
+        terms = self.likelihood.log_prob(self.pixels[image, None], means, given)
+        terms = (terms if seen is None else terms.where(seen, 0.0)).double()
         if which is not None:
             mixing = functional.one_hot(which, len(means)).mT.flatten(1).double()
             terms = (mixing @ terms.flatten(1, 2).flatten(2)).unflatten(2, self.backdrop.shape[1:])
@@ -113,7 +115,9 @@ class StampScorer(Scorer):
 
         lower, upper = self._stacked(scenes, rows, slots, stamps.boxes[stamp] + corner.repeat(1, 2))
         if len(lower):
-            covers = functional.pad(stamps.pixels > 0, (side,) * 4).unfold(1, side, 1).unfold(2, side, 1)
+            covers = (
+                functional.pad(stamps.pixels > 0, (side,) * 4).unfold(1, side, 1).unfold(2, side, 1)
+            )
             shift = corner[lower] - corner[upper] + side
             cover = covers[stamp[upper], shift[:, 1], shift[:, 0]].flatten(1)
             covered, which = lower.unique(return_inverse=True)
@@ -122,12 +126,16 @@ class StampScorer(Scorer):
             owner, spot = inks.nonzero(as_tuple=True)
             within = torch.arange(side * side, device=self.device)
             within = within // side * width + within % side - height * width
-            place = origin[covered][owner] + inks[owner, spot].long() * (height * width) + within[spot]
+            place = (
+                origin[covered][owner] + inks[owner, spot].long() * (height * width) + within[spot]
+            )
             lifts.index_add_(0, covered[owner], sums.take(place) - sums.take(place + 1))
         return lifts.new_zeros(len(image)).index_add_(0, rows, lifts), table
 
     @staticmethod
-    def _stacked(scenes: Scenes, rows: Tensor, slots: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
+    def _stacked(
+        scenes: Scenes, rows: Tensor, slots: Tensor, boxes: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """The pairs of objects whose boxes overlap: the lower one, and the one painted over it."""
         # Objects are listed scene by scene, so those that share a scene are neighbours in the list.
         later = scenes.count.cumsum(0)[rows] - torch.arange(len(rows), device=rows.device) - 1
@@ -154,7 +162,6 @@ class StampScorer(Scorer):
         scores = self._in_chunks(scenes, image, whole=True)
         return super().score(scenes, image) if scores is None else scores + self.constant[image]
 
-    def compare(self, new: Hypotheses, old: Hypotheses, box: Tensor) -> Tensor:
-        both = Hypotheses.cat([new, old])
-        lifts = self._in_chunks(both, both.image, whole=False)
-        return super().compare(new, old, box) if lifts is None else lifts[: len(box)] - lifts[len(box) :]
+    def compare(self, lineup: Hypotheses, box: Tensor) -> Tensor:
+        lifts = self._in_chunks(lineup, lineup.image, whole=False)
+        return super().compare(lineup, box) if lifts is None else lifts.view(len(box), -1)
