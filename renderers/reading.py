@@ -1,17 +1,23 @@
 """Reading an image as people save it, and fitting it to a scene's frame."""
 
+import io
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageCms, ImageOps
 from torch import Tensor
 from torch.nn import functional
 
 MAX_PIXELS = 50_000_000
-SUFFIXES = {".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm"}
+#: Only these decoders see a user's file. Some of Pillow's others run external programs.
+FORMATS = ("PNG", "JPEG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
+#: What counts as an image in a folder. HEIC cannot be read, but is reported, not passed over.
+SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff"}
+SUFFIXES |= {".webp", ".avif", ".heic"}
 _LUMA = (0.299, 0.587, 0.114)
 
 
@@ -23,6 +29,7 @@ class Picture:
     depth: int | None  #: the largest value that integer pixels can have; ``None`` for floats
     alpha: Tensor | None = None  #: ``[1, H, W]``, in 0..1
     lossy: bool = False  #: whether compression may have changed it
+    narrowed: bool = False  #: whether 16-bit colour was cut to the 8 bits that Pillow decodes
 
     def scaled(self) -> Tensor:
         return self.pixels / (self.depth or 1)
@@ -32,21 +39,19 @@ def read(source: Any) -> Picture:
     """Decode a path, a PIL image, an H×W(×C) array or a C×H×W tensor."""
     if isinstance(source, str | os.PathLike):
         try:
-            with Image.open(source) as image:
-                return read(image)
+            with Image.open(source, formats=FORMATS) as image:
+                return _decode(image)
         except FileNotFoundError:
             raise
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        except Image.UnidentifiedImageError as error:
+            kinds = ", ".join(FORMATS)
+            raise ValueError(f"cannot read {source}: it is not an image in {kinds}") from error
+        except Image.DecompressionBombError as error:
+            raise ValueError(f"cannot read {source}: it has over {MAX_PIXELS:,} pixels") from error
+        except (OSError, ValueError, SyntaxError, TypeError, EOFError) as error:
             raise ValueError(f"cannot read {source}: {error}") from error
     if isinstance(source, Image.Image):
-        _check_size(source.width * source.height)
-        lossy = source.format in ("JPEG", "MPO", "WEBP", "AVIF")
-        image = ImageOps.exif_transpose(source)
-        if image.mode[0] not in "IF":
-            image = image.convert("RGBA" if image.has_transparency_data else "RGB")
-        picture = read(np.asarray(image))
-        picture.lossy = lossy
-        return picture
+        return _decode(source)
     if isinstance(source, Tensor):
         planes = source.detach().cpu()
         planes = planes.float() if planes.is_floating_point() else planes
@@ -55,6 +60,34 @@ def read(source: Any) -> Picture:
         planes = np.moveaxis(source, -1, 0) if source.ndim == 3 else source[None]
         return _from_planes(planes, "H×W or H×W×C")
     raise ValueError(f"an image is a path, a PIL image, an array or a tensor, not {type(source)}")
+
+
+def _decode(source: Image.Image) -> Picture:
+    """The first frame, upright and in sRGB."""
+    _check_size(source.width * source.height)
+    narrowed = source.mode[0] != "I" and any(";16" in str(t) for t in getattr(source, "tile", ()))
+    image = ImageOps.exif_transpose(source)
+    lossy = source.format in ("JPEG", "MPO", "WEBP", "AVIF")
+    if image.mode in ("RGB", "RGBA", "CMYK") and image.info.get("icc_profile"):
+        stored, image = image, _to_srgb(image)
+        lossy = lossy or image.tobytes() != stored.tobytes()
+    if image.mode[0] not in "IF":
+        mode = "RGBA" if image.has_transparency_data else "RGB"
+        image = image if image.mode == mode else image.convert(mode)
+    array = np.asarray(image, np.uint16 if (source.format, image.mode) == ("PPM", "I") else None)
+    del image
+    picture = read(array)
+    picture.lossy, picture.narrowed = lossy, narrowed
+    return picture
+
+
+def _to_srgb(image: Image.Image) -> Image.Image:
+    """As in a browser, a damaged profile is ignored."""
+    profile, mode = io.BytesIO(image.info["icc_profile"]), image.mode.replace("CMYK", "RGB")
+    with suppress(ImageCms.PyCMSError):
+        srgb = ImageCms.createProfile("sRGB")
+        return ImageCms.profileToProfile(image, profile, srgb, outputMode=mode) or image
+    return image
 
 
 def _check_size(pixels: int) -> None:

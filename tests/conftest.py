@@ -9,6 +9,7 @@ settings.load_profile("quick")
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"  # for subprocesses
 
 
 def pytest_runtest_setup(item):

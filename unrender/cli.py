@@ -7,12 +7,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from unrender import __version__
-
-
-def add_run_options(parser: argparse.ArgumentParser) -> None:
-    """Add ``--seed`` and ``--device``. :func:`main` fills in the device that was left out."""
-    parser.add_argument("--seed", type=int, default=0, help="(default: 0)")
-    parser.add_argument("--device", help="cpu, cuda, cuda:1, ... (default: a GPU if there is one)")
+from unrender.options import add_run_options as add_run_options
+from unrender.scenes import commands as scene_commands
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -21,7 +17,8 @@ def build_parser() -> argparse.ArgumentParser:
         prog="unrender", description="Turn pixels back into their causes, with honest uncertainty."
     )
     parser.add_argument("--version", action="version", version=__version__)
-    parser.add_subparsers(required=True, metavar="COMMAND")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    scene_commands.register(subparsers)
     return parser
 
 

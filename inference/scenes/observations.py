@@ -23,12 +23,17 @@ class Observation:
 
 
 def observe(scene: Scene, source: Any, mask: Any = None) -> Observation:
+    """``source`` is anything that :func:`renderers.reading.read` takes, or is observed already."""
+    if isinstance(source, Observation):
+        return source
     if source is None:
         raise ValueError("a scene needs an image as its observation")
     picture = reading.read(source)
     channels, height, width = scene.shape
     counts = scene.likelihood.counts
-    pixels = picture.pixels if counts else picture.scaled()
+    if counts and picture.narrowed:
+        raise ValueError("16-bit colour is read at 8 bits, which changes counts; pass an array")
+    pixels = picture.pixels if counts else picture.pixels.div_(picture.depth or 1)
     if picture.alpha is not None and len(pixels) + 1 == channels:
         pixels, picture.alpha = torch.cat([pixels, picture.alpha]), None
     box = Letterbox((pixels.shape[2], pixels.shape[1]), (width, height))
@@ -48,6 +53,8 @@ def observe(scene: Scene, source: Any, mask: Any = None) -> Observation:
     if seen is not None or box.inner != box.frame:
         inside = picture.pixels[:1].new_ones(1).expand(1, *box.source[::-1])
         seen = box.fit(inside if seen is None else seen.float()) > 0.999
+        # No likelihood sees these pixels, but a guide does, and a black bar may pass for an object.
+        pixels = pixels.where(seen, _empty(scene).round() if counts else _empty(scene))
     step = 0.0 if counts or picture.depth is None else 1 / max(picture.depth, 255)
     return Observation(pixels.contiguous(), seen, step, box, picture.lossy or resized)
 

@@ -1,0 +1,1 @@
+"""The commands for scene programs: infer, compile, sample and evaluate."""

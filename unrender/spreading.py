@@ -1,0 +1,101 @@
+"""Spreads independent tasks over this machine's cores, or over the processes of ``torchrun``.
+
+Every task runs on one thread, since the order of a threaded sum, and so its rounding, depends on
+the number of threads. A result is therefore the same however the work is spread.
+"""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as distributed
+
+from inference.training import rank_and_size
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+_MOST_JOBS = 8  # by default, which bounds the memory on a large machine
+
+
+def default_jobs(device: torch.device) -> int:
+    if device.type != "cpu":
+        return 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, _MOST_JOBS)
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def spread(
+    work: Callable[[Task], Result], tasks: Sequence[Task], jobs: int
+) -> Generator[Result, None, None]:
+    """``map(work, tasks)``, in ``jobs`` processes. ``work`` and the tasks must be picklable.
+
+    Under ``torchrun``, rank 0 calls this while the others call :func:`serve`.
+    """
+    if rank_and_size()[1] > 1:
+        yield from _over_ranks(work, tasks)
+    elif min(jobs, len(tasks)) > 1:
+        yield from _over_cores(work, tasks, min(jobs, len(tasks)))
+    else:
+        with one_thread():
+            yield from map(work, tasks)
+
+
+def serve(work: Callable[[Any], Any]) -> None:
+    """Do this rank's share of the tasks that rank 0 spreads."""
+    deque(_over_ranks(work, []), maxlen=0)
+
+
+def _over_ranks(work: Callable[[Task], Result], tasks: Sequence[Task]) -> Iterator[Result]:
+    rank, size = rank_and_size()
+    message = [tasks]
+    distributed.broadcast_object_list(message, 0)
+    with one_thread():
+        for start in range(0, len(message[0]), size):
+            mine = [work(task) for task in message[0][start : start + size][rank : rank + 1]]
+            shares: list[Any] = [[] for _ in range(size)]
+            distributed.gather_object(mine, shares if rank == 0 else None, 0)
+            yield from (result for share in shares for result in share)
+
+
+def _over_cores(
+    work: Callable[[Task], Result], tasks: Sequence[Task], jobs: int
+) -> Iterator[Result]:
+    # A forked worker starts with torch and the program already loaded, which saves seconds.
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    pool = ProcessPoolExecutor(jobs, context, _start_worker)
+    try:
+        yield from pool.map(work, tasks)
+    except BrokenProcessPool as error:
+        raise OSError("a worker was killed, perhaps for want of memory; try --jobs 1") from error
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start_worker() -> None:
+    def die_with_parent() -> None:
+        multiprocessing.parent_process().join()  # type: ignore[union-attr]
+        os._exit(1)
+
+    torch.set_num_threads(1)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    threading.Thread(target=die_with_parent, daemon=True).start()
