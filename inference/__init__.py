@@ -1,7 +1,7 @@
 """One particle engine, and the training that feeds it."""
 
-from inference.api import importance, score_resample, smc
+from inference.api import exact, importance, score_resample, smc
 from inference.compilation import compile
 from inference.posterior import Posterior
 
-__all__ = ["Posterior", "compile", "importance", "score_resample", "smc"]
+__all__ = ["Posterior", "compile", "exact", "importance", "score_resample", "smc"]

@@ -17,9 +17,11 @@ import torch
 
 from inference import models
 from inference.engine import Plan
+from inference.marginals import Exact
 from inference.posterior import Posterior
 from inference.resampling import SCHEMES
-from inference.sequential import Filter, is_sequential
+from inference.sequential import Filter
+from inference.stepping import is_sequential
 from inference.tempering import checked_schedule
 from programs.context import Device, resolve_device, seeded
 from programs.scene import Scene
@@ -135,8 +137,41 @@ def score_resample(
     return _infer("score_resample", program, observation, *common, resampling, options)
 
 
+def exact(
+    program: Any,
+    observation: Any = None,
+    *,
+    device: Device = None,
+    mask: Any = None,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+) -> Exact:
+    """The exact evidence and marginals of a model whose latent sites each have finitely many values.
+
+    The program is a Pyro model, or a chain with ``init`` and ``step``; the arguments are those of
+    :func:`smc`. It is refused if a table would have more than 2^24 entries.
+    """
+    from inference import chains, elimination  # these set funsor's backend for the process
+
+    args, kwargs = checked_call(program, args, kwargs)
+    if isinstance(program, Scene):
+        raise ValueError("a Scene cannot be summed out exactly; use inference.smc")
+    where = resolve_device(device)
+    with torch.no_grad():
+        if not is_sequential(program):
+            vectorized = models.prepare(program, observation, None, where, args, kwargs, mask)
+            return elimination.solve(vectorized)
+        if mask is not None:
+            raise ValueError("mask does not apply to a model with init and step")
+        return chains.solve(program, observation, where, args, kwargs)
+
+
 def whole_number(name: str, value: Any, least: int, most: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Integral)
+        or not least <= int(value) <= most
+    ):
         raise ValueError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}")
     return int(value)
 

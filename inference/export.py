@@ -56,7 +56,9 @@ def to_arviz(posterior: "Posterior") -> Any:
     outcome = posterior.outcome
     alive = (outcome.log_evidence > -torch.inf).nonzero()
     with seeded(0, alive.device):
-        rows = systematic(outcome.log_weights[alive[:, 0]].exp()) + alive * outcome.ancestors.shape[1]
+        rows = (
+            systematic(outcome.log_weights[alive[:, 0]].exp()) + alive * outcome.ancestors.shape[1]
+        )
 
     def drawn(value: Tensor) -> Tensor:
         return value.flatten(0, 1)[rows]

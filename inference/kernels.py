@@ -205,9 +205,13 @@ class Redraw:
         result = beta.new_zeros(len(beta), *shape)
         for name, terms in run.elements.items():
             own = terms.shape[1:]
-            aligned = len(own) >= len(shape) and all(a in (1, b) for a, b in zip(shape[::-1], own[::-1]))
+            aligned = len(own) >= len(shape) and all(
+                a in (1, b) for a, b in zip(shape[::-1], own[::-1])
+            )
             if aligned and name != self.site.name:
-                terms = terms.double().sum_to_size(len(beta), *[1] * (len(own) - len(shape)), *shape)
+                terms = terms.double().sum_to_size(
+                    len(beta), *[1] * (len(own) - len(shape)), *shape
+                )
                 power = beta if name in self.program.observed else torch.ones_like(beta)
                 result += (terms.flatten(1) * power[:, None]).view(result.shape)
         return result.view(len(beta), -1)

@@ -4,10 +4,12 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import pyro.distributions as dist
 import torch
+from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
 from inference import engine
@@ -26,6 +28,23 @@ _MOST_ROUNDS = 12
 _MOST_LEAPS = 10
 
 
+class _Masks(Messenger):
+    def __init__(self, masks: dict[str, Tensor]) -> None:
+        super().__init__()
+        self.masks = masks
+
+    def _pyro_sample(self, message: dict[str, Any]) -> None:
+        name, shape = message["name"], message["fn"].batch_shape
+        if (mask := self.masks.get(name)) is None:
+            return
+        if mask.shape != shape:
+            raise ValueError(
+                f"the mask for site {name!r} has shape {tuple(mask.shape)}, "
+                f"but the site has batch shape {tuple(shape)}"
+            )
+        message["mask"] = mask if message["mask"] is None else mask & message["mask"]
+
+
 def prepare(
     model: Callable[..., Any],
     observation: Mapping[str, Any] | None,
@@ -42,28 +61,31 @@ def prepare(
             "pass the model's own arguments as args= or kwargs="
         )
 
+    if mask is not None and not isinstance(mask, Mapping):
+        raise ValueError('a Pyro model takes its mask as {"site": mask}')
+
     def bind(fn: Callable[..., Any]) -> Callable[[], Any]:
         def moved(value: Any) -> Any:
             return value.to(device) if isinstance(value, Tensor) else value
 
-        positional, named = [*map(moved, args)], {k: moved(v) for k, v in kwargs.items()}
-        return lambda: fn(*positional, **named)
+        return partial(fn, *map(moved, args), **{k: moved(v) for k, v in kwargs.items()})
 
-    data = {name: as_tensor(value, device) for name, value in (observation or {}).items()}
-    program = Vectorized(bind(model), device, data)
-    for name in program.observed:
-        message = program.messages[name]
-        missing = message["value"].isnan()
-        if message["fn"].event_shape:
-            missing = missing.flatten(-len(message["fn"].event_shape)).any(-1)
-        if (missing & (True if message["mask"] is None else message["mask"])).any():
-            raise ValueError(f"the observation for site {name!r} has NaN; mask what is missing")
+    masks = {name: as_tensor(value, device) != 0 for name, value in (mask or {}).items()}
+    bound = _Masks(masks)(bind(model)) if masks else bind(model)
+    program = Vectorized(bound, device, observation)
+    for name in masks.keys() - program.observed:
+        raise ValueError(
+            f"there is a mask for {name!r}, but the observed sites are {program.observed}"
+        )
+    data = program.data
     if guide is None:
         return program
     if hasattr(guide, "prototype_trace") and guide.prototype_trace is None:
         bind(guide)()  # an autoguide builds itself on its first call
-    combined = Vectorized(guided(bind(model), bind(guide)), device, data)
-    for name in data.keys() & {name.removesuffix(PRIOR) for name in combined.observed if PRIOR in name}:
+    combined = Vectorized(guided(bound, bind(guide)), device, data)
+    for name in data.keys() & {
+        name.removesuffix(PRIOR) for name in combined.observed if PRIOR in name
+    }:
         raise ValueError(f"the guide samples {name!r}, which is observed")
     return combined
 
@@ -83,7 +105,9 @@ class ModelTempering(Tempering):
         self.swarm = Swarm.of(program.sample(plan.total))
         self.replaying, self.script = script is not None, script or []
         self.step, self.smooth = 0.7, True
-        self.redraws = [Redraw(program, s, 1.0, s.fn.batch_shape.numel() > 1) for s in self.space.others]
+        self.redraws = [
+            Redraw(program, s, 1.0, s.fn.batch_shape.numel() > 1) for s in self.space.others
+        ]
         self.stuck = False
 
     def log_ratio(self) -> Tensor:
@@ -132,7 +156,9 @@ class ModelTempering(Tempering):
     def _coordinates(self) -> Tensor:
         values = self._moving.values
         free = [self.space.release(values)] if self.space.parts else []
-        return torch.cat([values[:, :0], *free, *(values[:, s.columns] for s in self.space.others)], 1)
+        return torch.cat(
+            [values[:, :0], *free, *(values[:, s.columns] for s in self.space.others)], 1
+        )
 
     def _glide(self, glide: Glide) -> None:
         self.smooth &= not self.program.mappers["score"].loops
@@ -167,7 +193,9 @@ class ModelTempering(Tempering):
         undefined = (terms.isnan() | (terms == torch.inf)) & (total(terms) != -torch.inf)[:, None]
         faults = undefined if undefined.any() else terms == -torch.inf
         name = [*self.program.layout.names, *self.program.observed][int(faults.sum(0).argmax())]
-        problem = "an undefined density; check its parameters" if undefined.any() else "zero density"
+        problem = (
+            "an undefined density; check its parameters" if undefined.any() else "zero density"
+        )
         return f"site {name.removesuffix(PRIOR)!r} has {problem}"
 
     def posterior(self, outcome: engine.Outcome) -> Posterior:

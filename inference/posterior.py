@@ -148,10 +148,14 @@ class Posterior:
         weighty = self.outcome.log_weights > self.outcome.log_weights.amax(1, keepdim=True) - 20
         rows = self._identities().nan_to_num()
         # Irrational multipliers tell rows apart without sorting whole rows.
-        keys = (rows * torch.arange(2, rows.shape[-1] + 2, device="cpu").double().sqrt().sin()).sum(-1)
+        keys = (rows * torch.arange(2, rows.shape[-1] + 2, device="cpu").double().sqrt().sin()).sum(
+            -1
+        )
         return Diagnostics(
             ess=effective_size(self.weights.log()).tolist(),
-            ancestors=[len(run[kept].unique()) for run, kept in zip(self.outcome.ancestors, weighty)],
+            ancestors=[
+                len(run[kept].unique()) for run, kept in zip(self.outcome.ancestors, weighty)
+            ],
             distinct=[len(run[kept].unique()) for run, kept in zip(keys, weighty)],
             pareto_k=[pareto_k(run) for run in self.outcome.log_weights],
             log_evidence=self.outcome.log_evidence.tolist(),
@@ -188,7 +192,9 @@ class Posterior:
         chance = 3 / math.sqrt(max(min(self.diagnostics.ess), 1))
         found = []
         for name, value in self.values.items():
-            value = value[self._alive].reshape(*weights.shape[:2], -1).double().where(weights > 0, 0)
+            value = (
+                value[self._alive].reshape(*weights.shape[:2], -1).double().where(weights > 0, 0)
+            )
             means = (weights * value).sum(1)
             spread = self.sd(name).flatten() + 1e-6 * means.abs().amax(0)
             if (means.std(0) > max(0.5, chance) * spread).any():

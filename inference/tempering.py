@@ -124,7 +124,9 @@ class Tempering(Stages):
 
     def warnings(self, populations: slice) -> list[str]:
         if self.stalled[populations].any():
-            return [f"tempering stalled, and jumped to the posterior after {self.max_stages} stages"]
+            return [
+                f"tempering stalled, and jumped to the posterior after {self.max_stages} stages"
+            ]
         return []
 
 

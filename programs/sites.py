@@ -68,6 +68,7 @@ class Layout:
     def __init__(self, sites: Sequence[Site]) -> None:
         self.sites = tuple(sites)
         self.names = [site.name for site in sites]
+        self._by_name = dict(zip(self.names, sites))
         self.width = sites[-1].columns.stop if sites else 0
         self.labels = {site.name: site.labels for site in sites if site.labels}
         double = any(site.example.dtype == torch.float64 for site in sites)
@@ -80,7 +81,10 @@ class Layout:
         return len(self.sites)
 
     def __getitem__(self, name: str) -> Site:
-        return self.sites[self.names.index(name)]
+        return self._by_name[name]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._by_name
 
     def unpack(self, rows: Tensor) -> Record:
         """``[..., width]`` to a record whose sites have their own shapes and types."""

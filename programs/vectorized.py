@@ -19,19 +19,16 @@ import torch
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
-from torch.distributions import constraints
-from torch.utils._pytree import tree_map
 
 from programs.context import default_device, seeded
+from programs.densities import ProgramError, log_density, scaled_and_masked, total
+from programs.recording import Recorder
+from programs.sampling import sample_row
 from programs.sites import Layout, Site, elementwise_support
-from renderers.batching import Rowwise, is_batched
+from renderers.batching import Rowwise, is_batched, map_leaves
 
 Mode = Literal["score", "draw", "clamp", "detail"]
-_CHUNK = 2**21  # site elements in one pass, which bounds memory
-
-
-class ProgramError(ValueError):
-    """A mistake in a program. The message names the site and the fix."""
+_CHUNK = 2**19  # site elements in one pass, which bounds memory and keeps it in cache
 
 
 @dataclass
@@ -49,40 +46,8 @@ class Run:
         return total(self.log_probs)
 
 
-def total(terms: Tensor) -> Tensor:
-    """Sum log densities. One impossible term settles it, even if it left later ones undefined."""
-    return terms.sum(-1).masked_fill((terms == -torch.inf).any(-1), -torch.inf)
-
-
-def log_density(fn: Any, value: Tensor, spare: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """The log density by batch element, and the value with ``spare`` wherever it is invalid.
-
-    With validation off, torch gives a finite density to some values outside the support.
-    """
-    support = fn.support
-    if constraints.is_dependent(support) or elementwise_support(fn) is constraints.real:
-        return fn.log_prob(value), value
-    valid = support.check(value)
-    if support.is_discrete:
-        lowest = getattr(elementwise_support(fn), "lower_bound", 0)
-        spare = torch.as_tensor(lowest, device=value.device).to(value.dtype)
-    if spare is not None:
-        value = torch.where(valid.reshape(valid.shape + (1,) * support.event_dim), value, spare)
-    return torch.where(valid, fn.log_prob(value), -torch.inf), value
-
-
-def scaled_and_masked(log_prob: Tensor, message: Mapping[str, Any]) -> Tensor:
-    """Apply ``poutine.scale`` and ``poutine.mask``."""
-    scale, mask = message["scale"], message["mask"]
-    if isinstance(scale, Tensor) or scale != 1:
-        log_prob = log_prob * scale
-    if mask is not None and mask is not True:
-        log_prob = torch.where(torch.as_tensor(mask, device=log_prob.device), log_prob, 0.0)
-    return log_prob
-
-
-def _clamp(value: Tensor, fn: Any) -> Tensor:
-    support = elementwise_support(fn)
+def _clamp(value: Tensor, site: Site, fn: Any) -> Tensor:
+    support, value = elementwise_support(fn), site.wrap(value)
     for bound, sign in (("lower_bound", 1), ("upper_bound", -1)):
         if hasattr(support, bound):
             edge = torch.as_tensor(getattr(support, bound), device=value.device)
@@ -91,78 +56,61 @@ def _clamp(value: Tensor, fn: Any) -> Tensor:
     return value
 
 
-class _Recorder(Messenger):
-    """Runs the program once, as it is, and keeps its sites."""
-
-    def __init__(self, data: Mapping[str, Tensor]) -> None:
-        super().__init__()
-        self.data = data
-        self.messages: dict[str, dict[str, Any]] = {}
-
-    def _pyro_sample(self, message: dict[str, Any]) -> None:
-        message["stop"] = True
-        name, fn = message["name"], message["fn"]
-        if site_is_subsample(message):
-            if fn.subsample_size is not None and fn.subsample_size < fn.size:
-                raise ProgramError(f"plate {name!r} subsamples; remove its subsample_size")
-            return
-        if name in self.messages:
-            raise ProgramError(f"site {name!r} is sampled twice; give each use its own name")
-        if not isinstance(fn, torch.distributions.Distribution):
-            raise ProgramError(f"site {name!r} needs a distribution from pyro.distributions")
-        if name in self.data:
-            expected = fn.shape() if message["value"] is None else message["value"].shape
-            if self.data[name].shape != expected:
-                raise ValueError(
-                    f"the observation for site {name!r} has shape {tuple(self.data[name].shape)}, "
-                    f"but the site has shape {tuple(expected)}"
-                )
-            message["value"], message["is_observed"] = self.data[name], True
-        if not message["is_observed"] and (torch.as_tensor(message["scale"]) != 1).any():
-            raise ProgramError(f"latent site {name!r} is scaled; scale only observed sites")
-        self.messages[name] = message
-
-
 class _Particle(Messenger):
-    """Feeds one particle's values to the program, and scores its sites."""
+    """Feeds one particle's values to the program, and scores the sites that are not roots."""
 
     def __init__(self, program: "Vectorized", row: Tensor, mode: Mode) -> None:
         super().__init__()
         self.program, self.row, self.mode = program, row, mode
+        self.seen: set[str] = set()
         self.values: dict[str, Tensor] = {}
         self.scores: dict[str, Tensor] = {}
         self.recorded: dict[str, Tensor] = {}
 
-    def _pyro_sample(self, message: dict[str, Any]) -> None:
+    def _process_message(self, message: dict[str, Any]) -> None:
+        if message["type"] != "sample":
+            return
         message["stop"] = True
         name, fn, program = message["name"], message["fn"], self.program
-        if site_is_subsample(message):
-            return
         if name not in program.messages:
+            if site_is_subsample(message):
+                return
             raise _unstable(name)
-        if name in program.deterministic:
+        if name in self.seen:
+            raise ProgramError(f"site {name!r} is sampled twice; give each use its own name")
+        self.seen.add(name)
+        if name in program.layout:
+            site = program.layout[name]
+            value = self.row[site.columns].view(site.example.shape)
+            if name in program.roots:
+                message["value"] = value.to(site.example.dtype, copy=True)
+                return
+            # A mask on a latent site is ignored: the value is then idle, and keeps its prior.
+            value = self._value(site, fn, value).to(site.example.dtype, copy=True)
+            self.scores[name], message["value"] = log_density(fn, value, site.example, False)
+        elif message["infer"].get("_deterministic"):
             self.recorded[name] = message["value"]
-        elif name in program.observed:
+        elif message["is_observed"] or name in program.data:
             value = message["value"] = program.data.get(name, message["value"])
             self.scores[name] = scaled_and_masked(log_density(fn, value)[0], message)
         else:
-            # A mask on a latent site is ignored: the value is then idle, and keeps its prior.
-            site = program.layout[name]
-            value = self._value(site, fn).to(site.example.dtype)
-            self.scores[name], message["value"] = log_density(fn, value, site.example)
+            raise _unstable(name)
 
-    def _value(self, site: Site, fn: Any) -> Tensor:
+    def _postprocess_message(self, message: dict[str, Any]) -> None:
+        """Nothing to do; the inherited search for a handler is a cost at every site."""
+
+    def _value(self, site: Site, fn: Any, given: Tensor) -> Tensor:
         if fn.shape() != site.example.shape:
             raise ProgramError(
                 f"site {site.name!r} has shape {tuple(fn.shape())} in some runs and "
                 f"{tuple(site.example.shape)} in others. Always give it its largest shape, and "
                 "ignore the elements that do not apply."
             )
-        given = value = self.row[site.columns].reshape(site.example.shape)
+        value = given
         if self.mode == "clamp" and not site.discrete:
-            value = self.values[site.name] = _clamp(site.wrap(given), fn)
-        elif self.mode == "draw" and site.name not in self.program.roots:
-            value = torch.where(given.isnan(), fn.sample().to(given.dtype), given)
+            value = self.values[site.name] = _clamp(given, site, fn)
+        elif self.mode == "draw":
+            value = torch.where(given.isnan(), sample_row(fn, given).to(given.dtype), given)
             agreeing = self.program.mappers["draw"].agreeing
             self.values[site.name] = value if agreeing is None else value.where(agreeing, given)
         return value
@@ -182,10 +130,10 @@ class Vectorized:
         self,
         fn: Callable[..., Any],
         device: torch.device,
-        data: Mapping[str, Tensor] | None = None,
+        data: Mapping[str, Any] | None = None,
         context: "Vectorized | None" = None,
     ) -> None:
-        self.fn, self.device, self.data, self.context = fn, device, data or {}, context
+        self.fn, self.device, self.data, self.context = fn, device, dict(data or {}), context
         with seeded(0, device):
             self.messages = self.trace()
         if unknown := [name for name in self.data if name not in self.messages]:
@@ -206,21 +154,26 @@ class Vectorized:
                 columns = slice(start, start + value.numel())
                 sites.append(Site(name, message["fn"], value, columns))
         self.layout = Layout(sites)
+        #: One valid row, ``[1, width]``.
+        self.example = self.layout.pack({site.name: site.example for site in sites}, self.blank(1))
         modes: tuple[Mode, ...] = ("score", "draw", "clamp", "detail")
         self.mappers = {mode: Rowwise(partial(self._one, mode), mode == "draw") for mode in modes}
-        self.roots = self._find_roots()
+        #: The sites whose distribution depends on no other. They are handled outside vmap.
+        self.roots: dict[str, Site] = {}
+        self._only_roots = self._find_roots() and len(self.roots) == len(self.messages)
         elements = sum(
             max(message["value"].numel(), message["fn"].shape().numel())
             for message in self.messages.values()
         )
-        self._chunk = max(_CHUNK // max(elements, 1), 1)
+        # A program of many small sites spends its time in Python, so it takes more rows at once.
+        self.chunk = max(_CHUNK * min(1 + len(self.messages) // 16, 16) // max(elements, 1), 1)
 
     def trace(self, wrap: Callable[[Any], Any] = lambda fn: fn) -> dict[str, dict[str, Any]]:
         """Pyro's message at each site in one plain run of ``wrap(fn)``."""
         arguments = []
         if self.context is not None:
             arguments = [self.context.layout.unpack(self.context.sample(1).values[0])]
-        recorder = _Recorder(self.data)
+        recorder = Recorder(self.data, self.device)
         with default_device(self.device), pyro.validation_enabled(False), recorder:
             wrap(self.fn)(*arguments)
         return recorder.messages
@@ -239,63 +192,94 @@ class Vectorized:
         With ``mode="draw"`` each NaN is first drawn from the prior, given the sites before it.
         With ``mode="clamp"`` each continuous value is first moved inside its support.
         """
-        context = values[:, :0] if context is None else context
         if not len(values) or not self.messages:
             sizes = len(self.layout), len(self.observed)
             latent, observed = (values.new_zeros(len(values), size).double() for size in sizes)
             return Run(values, latent, observed, {}, {})
+        inputs = [values] if context is None or self.context is None else [values, context]
         with default_device(self.device), pyro.validation_enabled(False):
-            if mode == "draw":
-                draws = {name: self.layout[name].fn.sample((len(values),)) for name in self.roots}
-                values = torch.where(values.isnan(), self.layout.pack(draws, values), values)
-            if len(values) <= self._chunk:
-                return Run(*self.mappers[mode](values, context))
-            chunks = zip(values.split(self._chunk), context.split(self._chunk))
-            parts = [self.mappers[mode](*chunk) for chunk in chunks]
-        return Run(*tree_map(lambda *pieces: torch.cat(pieces), *parts))
+            if len(values) <= self.chunk:
+                return Run(*self._pass(mode, *inputs))
+            chunks = zip(*(each.split(self.chunk) for each in inputs))
+            parts = [self._pass(mode, *chunk) for chunk in chunks]
+        return Run(*map_leaves(lambda *pieces: torch.cat(pieces), *parts))
 
-    def _find_roots(self) -> list[str]:
-        """The sites whose distribution depends on no other. They are drawn outside vmap, where
-        every sampler works."""
-        layout, roots = self.layout, []
+    def _pass(self, mode: Mode, values: Tensor, *context: Tensor) -> tuple[Any, ...]:
+        count, scores, changed, valid = len(values), {}, {}, {}
+        for name, site in self.roots.items():
+            value = values[:, site.columns].reshape(count, *site.example.shape)
+            if mode == "draw":
+                drawn = site.fn.sample((count,)).to(value.dtype)
+                value = changed[name] = torch.where(value.isnan(), drawn, value)
+            elif mode == "clamp" and not site.discrete:
+                value = changed[name] = _clamp(value, site, site.fn)
+            value = value.to(site.example.dtype)
+            scores[name], valid[name] = log_density(site.fn, value, site.example, False)
+        recorded = {}
+        if not self._only_roots:
+            rows = self.layout.pack(valid, values) if valid else values
+            filled, others, recorded = self.mappers[mode](rows.contiguous(), *context)
+            scores |= others
+            if mode in ("draw", "clamp"):
+                changed |= {
+                    s.name: filled[:, s.columns] for s in self.layout if s.name not in valid
+                }
+
+        def totals(names: list[str]) -> Tensor:
+            if not names:
+                return values.new_zeros(count, 0, dtype=torch.float64)
+            return torch.stack([_total(scores[name]) for name in names], 1)
+
+        values = self.layout.pack(changed, values) if changed else values
+        details = scores if mode == "detail" else {}
+        return values, totals(self.layout.names), totals(self.observed), recorded, details
+
+    def _find_roots(self) -> bool:
+        """Fill ``roots``, and say whether the program ran to its end."""
+        layout, roots = self.layout, {}
 
         class Watcher(Messenger):
             def _pyro_sample(self, message: dict[str, Any]) -> None:
-                if (name := message["name"]) in layout.names:
-                    score = message["fn"].log_prob(layout[name].example)
-                    roots.extend([] if is_batched(score) else [name])
+                if (name := message["name"]) in layout:
+                    score = log_density(message["fn"], layout[name].example, masked=False)[0]
+                    roots.update({} if is_batched(score) else {name: layout[name]})
 
-        def example(program: Vectorized) -> Tensor:
-            values = {site.name: site.example for site in program.layout}
-            return program.layout.pack(values, program.blank(1))
+        def watched(*rows: Tensor) -> Tensor:
+            self._one("score", *rows, wrap=Watcher())
+            return rows[0]
 
-        rows = example(self), example(self.context) if self.context else self.blank(1)
+        finished = False
         # If the code branches, vmap stops there, and the sites before that are still known.
         with default_device(self.device), pyro.validation_enabled(False), suppress(Exception):
-            torch.vmap(partial(self._one, "score", wrap=Watcher()))(*rows)
-        return roots
+            torch.vmap(watched)(self.example, *([self.context.example] if self.context else []))
+            finished = True
+        self.roots = roots
+        return finished
 
     def _one(
-        self, mode: Mode, row: Tensor, context: Tensor, wrap: Callable[[Any], Any] = lambda fn: fn
+        self, mode: Mode, row: Tensor, *context: Tensor, wrap: Callable[[Any], Any] = lambda fn: fn
     ) -> tuple[Any, ...]:
         with _Particle(self, row, mode) as particle:
-            wrap(self.fn)(*([self.context.layout.unpack(context)] if self.context else []))
-        for name in self.messages:
-            if name not in particle.scores and name not in particle.recorded:
-                raise _unstable(name)
+            wrap(self.fn)(*([self.context.layout.unpack(*context)] if self.context else []))
+        if len(particle.seen) < len(self.messages):
+            raise _unstable(next(name for name in self.messages if name not in particle.seen))
+        # The order of the sites may differ between paths, and the results' order must not.
+        scores = {name: particle.scores[name] for name in sorted(particle.scores)}
+        recorded = {name: particle.recorded[name] for name in self.deterministic}
+        filled = self.layout.pack(particle.values, row) if particle.values else row
+        return filled if mode in ("draw", "clamp") else (), scores, recorded
 
-        def totals(names: list[str]) -> Tensor:
-            scores = [particle.scores[name] for name in names]
-            scores = [score.sum(dtype=torch.float64) if score.ndim else score for score in scores]
-            return (torch.stack(scores) if scores else row[:0]).double()
 
-        return (
-            self.layout.pack(particle.values, row) if particle.values else row,
-            totals(self.layout.names),
-            totals(self.observed),
-            particle.recorded,
-            particle.scores if mode == "detail" else {},
-        )
+def _total(score: Tensor) -> Tensor:
+    """Each row's sum, in float64. Short blocks are summed first, which spares most of the cast."""
+    if score.ndim == 1:
+        return score.double()
+    score = score.flatten(1)
+    whole = score.shape[1] // 32 * 32
+    if whole < 256:
+        return score.sum(1, dtype=torch.float64)
+    blocks = score[:, :whole].unflatten(1, (-1, 32)).sum(2)
+    return torch.cat([blocks, score[:, whole:]], 1).sum(1, dtype=torch.float64)
 
 
 def _unstable(name: str) -> ProgramError:

@@ -2,21 +2,27 @@
 
 ``torch.vmap`` does it, until the code branches on a value. Then every row follows the first one's
 branches, the rows that would have gone the same way are kept, and the rest go round again: one
-pass for each path through the code. Code that needs each row's own numbers runs in a plain loop.
+pass for each path through the code. Code that writes into a tensor of its own making is given one
+for each row. Code that needs each row's own numbers runs in a plain loop.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map
 
 from renderers.record import Record, labels_of
 
 _ESCAPES = {Tensor.__bool__, Tensor.__index__, Tensor.__int__, Tensor.__float__, Tensor.item}
+_MAKERS = {torch.zeros, torch.ones, torch.empty, torch.full, torch.eye, torch.clone, Tensor.clone}
+_MAKERS |= {torch.zeros_like, torch.ones_like, torch.empty_like, torch.full_like}
+_MAKERS |= {Tensor.new_zeros, Tensor.new_ones, Tensor.new_empty, Tensor.new_full}
 _MOST_PATHS = 256
+
+Flat = Callable[..., tuple[Tensor, ...]]
 
 
 def is_batched(value: Tensor) -> bool:
@@ -24,12 +30,34 @@ def is_batched(value: Tensor) -> bool:
     return torch.func.debug_unwrap(value) is not value
 
 
+def map_leaves(fn: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    """``fn`` of each leaf of tuples, lists, dicts and records. Torch's own is ten times slower."""
+    if isinstance(tree, tuple | list):
+        return tuple([map_leaves(fn, *parts) for parts in zip(tree, *others)])
+    if isinstance(tree, dict | Record):
+        values = {key: map_leaves(fn, tree[key], *(each[key] for each in others)) for key in tree}
+        return Record(values, labels_of(tree)) if isinstance(tree, Record) else values
+    return fn(tree, *others)
+
+
+def _leaves(tree: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(found.append, tree)
+    return found
+
+
+def _refill(tree: Any, leaves: Sequence[Tensor]) -> Any:
+    remaining = iter(leaves)
+    return map_leaves(lambda _: next(remaining), tree)
+
+
 class _Follow(TorchFunctionMode):
     """Gives Python the first row's value when it asks for one, and notes which rows share it."""
 
-    def __init__(self, agreeing: Tensor) -> None:
+    def __init__(self, row: Tensor, writable: bool) -> None:
         super().__init__()
-        self.agreeing = agreeing
+        self.row, self.writable = row, writable
+        self.agreeing = row.new_ones((), dtype=torch.bool)
 
     def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if fn in _ESCAPES and is_batched(args[0]):
@@ -40,7 +68,13 @@ class _Follow(TorchFunctionMode):
                 raise RuntimeError("a continuous value is needed as a Python number")
             self.agreeing = self.agreeing & (value == first)
             return fn(first)
-        return fn(*args, **(kwargs or {}))
+        if fn is torch.linalg.cholesky:  # one row's singular matrix must not stop the others
+            root, failed = torch.linalg.cholesky_ex(*args, **(kwargs or {}))
+            return root.where(failed[..., None, None] == 0, torch.nan)
+        result = fn(*args, **(kwargs or {}))
+        if self.writable and fn in _MAKERS and not is_batched(result):
+            return self.row.new_empty(result.shape, dtype=result.dtype).copy_(result)
+        return result
 
 
 class Rowwise:
@@ -54,8 +88,14 @@ class Rowwise:
 
     def __init__(self, fn: Callable[..., Any], resumes: bool = False) -> None:
         self.fn, self.resumes = fn, resumes
-        self._ways = [self._together, self._by_path, self._one_by_one]
+        writing = partial(self._by_path, writable=True)
+        self._ways: list[Any] = [self._together, self._by_path, writing, self._one_by_one]
         self._follow: _Follow | None = None
+
+    @property
+    def branches(self) -> bool:
+        """Whether plain vmap has failed."""
+        return self._ways[0] != self._together
 
     @property
     def loops(self) -> bool:
@@ -65,59 +105,62 @@ class Rowwise:
     @property
     def agreeing(self) -> Tensor | None:
         """Inside ``fn``: whether this row is still on its own path, if that is in doubt."""
-        return self._follow and self._follow.agreeing  # type: ignore[return-value]
+        return None if self._follow is None else self._follow.agreeing
 
     def __call__(self, *arguments: Record | Tensor) -> Any:
-        raw = [vars(each) if isinstance(each, Record) else each for each in arguments]
-        device = tree_leaves(raw)[0].device
+        inputs, last = _leaves(arguments), [None]
 
-        def one(*rows: Any) -> Any:
-            result = self.fn(*[
-                Record(row, labels_of(each)) if isinstance(each, Record) else row
-                for row, each in zip(rows, arguments)
-            ])  # fmt: skip
-            return tree_map(
-                lambda x: x if isinstance(x, Tensor) else torch.tensor(x, device=device), result
+        def one(*rows: Tensor) -> tuple[Tensor, ...]:
+            last[0] = self.fn(*_refill(arguments, rows))
+            return tuple(
+                x if isinstance(x, Tensor) else torch.tensor(x, device=inputs[0].device)
+                for x in _leaves(last[0])
             )
 
         # A real mistake in `fn` fails every way, and is raised by the last, where it reads best.
         for tried, way in enumerate(self._ways):
             try:
-                result = way(one, raw)
+                outputs = way(one, inputs)
             except Exception:
                 if way == self._ways[-1]:
                     raise
             else:
                 del self._ways[:tried]
-                return result
+                return _refill(last[0], outputs)
 
-    def _together(self, one: Callable[..., Any], raw: list[Any]) -> Any:
-        return torch.vmap(one, randomness="different")(*raw)
+    def _together(self, one: Flat, inputs: list[Tensor]) -> Sequence[Tensor]:
+        return torch.vmap(one, randomness="different")(*inputs)
 
-    def _by_path(self, one: Callable[..., Any], raw: list[Any]) -> Any:
-        first = tree_leaves(raw)[0]
+    def _by_path(self, one: Flat, inputs: list[Tensor], writable: bool = False) -> Sequence[Tensor]:
+        def following(*rows: Tensor) -> tuple[Tensor, ...]:
+            with _Follow(rows[0], writable) as self._follow:
+                return *one(*rows), self._follow.agreeing
 
-        def following(*rows: Any) -> Any:
-            with _Follow(first.new_ones((), dtype=torch.bool)) as self._follow:
-                return one(*rows), self.agreeing
-
-        waiting = torch.arange(len(first), device=first.device)
+        waiting = torch.arange(len(inputs[0]), device=inputs[0].device)
         parts, members = [], []
         try:
             while len(waiting):
-                result, done = self._together(following, raw)
+                views = [value.view_as(value) for value in inputs]
+                *outputs, done = self._together(following, views)
                 if not done[0] or len(parts) > _MOST_PATHS:
                     raise RuntimeError("too many paths")
-                parts.append(tree_map(lambda value, rows=done: value[rows], result))
+                for view in views:
+                    if view.requires_grad and torch.is_grad_enabled():
+                        view.register_hook(partial(_only, done))
+                parts.append([value[done] for value in outputs])
                 members.append(waiting[done])
-                raw = [result[0], *raw[1:]] if self.resumes else raw
-                raw, waiting = tree_map(lambda value, rows=~done: value[rows], (raw, waiting))
+                inputs = [outputs[0], *inputs[1:]] if self.resumes else inputs
+                inputs, waiting = [value[~done] for value in inputs], waiting[~done]
         finally:
             self._follow = None
         order = torch.cat(members).argsort()
-        return tree_map(lambda *values: torch.cat(values)[order], *parts)
+        return [torch.cat(values)[order] for values in zip(*parts, strict=True)]
 
-    def _one_by_one(self, one: Callable[..., Any], raw: list[Any]) -> Any:
-        rows = range(len(tree_leaves(raw)[0]))
-        results = [one(*tree_map(lambda value, row=row: value[row], raw)) for row in rows]
-        return tree_map(lambda *values: torch.stack(values), *results)
+    def _one_by_one(self, one: Flat, inputs: list[Tensor]) -> Sequence[Tensor]:
+        results = [one(*row) for row in zip(*inputs)]
+        return [torch.stack(values) for values in zip(*results, strict=True)]
+
+
+def _only(rows: Tensor, gradient: Tensor) -> Tensor:
+    """A row on another's path may have computed NaN, which would reach its gradient."""
+    return gradient.where(rows.view(-1, *[1] * (gradient.ndim - 1)), 0.0)
