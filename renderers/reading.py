@@ -53,9 +53,8 @@ def read(source: Any) -> Picture:
     if isinstance(source, Image.Image):
         return _decode(source)
     if isinstance(source, Tensor):
-        planes = source.detach().cpu()
-        planes = planes.float() if planes.is_floating_point() else planes
-        return _from_planes(planes.numpy()[None] if source.ndim == 2 else planes.numpy(), "C×H×W")
+        planes = (source.float() if source.is_floating_point() else source).numpy(force=True)
+        return _from_planes(planes[None] if source.ndim == 2 else planes, "C×H×W")
     if isinstance(source, np.ndarray):
         planes = np.moveaxis(source, -1, 0) if source.ndim == 3 else source[None]
         return _from_planes(planes, "H×W or H×W×C")

@@ -7,7 +7,6 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from programs.context import derive_seed
 from unrender.inputs import Input
 from unrender.journal import Journal
 from unrender.spreading import spread
@@ -17,7 +16,6 @@ from unrender.spreading import spread
 class Batch:
     inputs: Sequence[Input]
     start: int  #: the first one's place among all the inputs
-    seed: int  #: depends on the job's seed and on these inputs' content alone
 
     @property
     def names(self) -> list[str]:
@@ -49,23 +47,19 @@ def complete(
     work: Callable[[Batch], Done],
     *,
     size: int,
-    seed: int,
     jobs: int,
     label: str,
+    unit: str = "image",
 ) -> dict[str, str]:
     """Fill the journal, and return why each input that failed did so.
 
     Batches are cut at the same places whatever is done already, and whoever does the work.
     """
-    todo = []
-    for start in range(0, len(inputs), size):
-        batch = Batch(inputs[start : start + size], start, 0)
-        if not journal.has(batch.names):
-            batch.seed = derive_seed(seed, journal.key(batch.names))
-            todo.append(batch)
+    every = (Batch(inputs[start : start + size], start) for start in range(0, len(inputs), size))
+    todo = [batch for batch in every if not journal.has(batch.names)]
     errors: dict[str, str] = {}
     earlier = len(inputs) - sum(len(batch.inputs) for batch in todo)
-    bar = tqdm(desc=label, total=len(inputs), initial=earlier, unit="image", mininterval=0.5)
+    bar = tqdm(desc=label, total=len(inputs), initial=earlier, unit=unit, mininterval=0.5)
     with bar, closing(spread(work, todo, jobs)) as outcomes:
         for batch, done in zip(todo, outcomes, strict=True):
             journal.add(batch.names, done.results)

@@ -38,12 +38,14 @@ def panels(image: Tensor, reconstruction: Tensor) -> Panels:
         floor = reconstruction.median()
         pair = ((pair - floor) / (2 * residual.std() + 1e-3 * pair.max())).asinh() + 0.5
         pair = pair / pair.max()
-    return Panels(*map(to_image, (pair[0], pair[1], 0.5 + residual / (2 * limit))), limit)
+    return Panels(
+        to_image(pair[0]), to_image(pair[1]), to_image(0.5 + residual / (2 * limit)), limit
+    )
 
 
 def points(posterior: Any, objects: Sequence[Mapping[str, Any]]) -> list[list[float]]:
     """Where each object is in the scene's frame, which is what the panels show."""
-    return [posterior.letterbox.to_frame(each["pixel"]) for each in objects]
+    return [posterior.observation.letterbox.to_frame(each["pixel"]) for each in objects]
 
 
 def explain(posteriors: Any, path: storage.PathLike, titles: Sequence[str] | None = None) -> None:

@@ -113,18 +113,18 @@ class Journal:
                 "Choose another --out, or pass --overwrite to replace what is there."
             )
 
-    def key(self, names: Sequence[str]) -> str:
+    def _key(self, names: Sequence[str]) -> str:
         """What identifies a batch of inputs."""
         return fingerprint([self.inputs[name] for name in names])
 
     def has(self, names: Sequence[str]) -> bool:
         """Whether each of these has a result, from a batch of exactly these."""
-        wanted = (self.key(names),)
+        wanted = (self._key(names),)
         return all(self._get("batch", name) == wanted for name in names)
 
     def add(self, names: Sequence[str], results: Mapping[str, Any]) -> None:
         """Store what a batch gave: JSON for each input that did not fail. It is all or nothing."""
-        key = self.key(names)
+        key = self._key(names)
         rows = [(json.dumps(n), self.inputs[n], key, json.dumps(v)) for n, v in results.items()]
         with self._store:
             self._store.executemany("replace into results values (?, ?, ?, ?)", rows)

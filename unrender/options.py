@@ -20,7 +20,7 @@ def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], fl
 
 def add_run_options(parser: argparse.ArgumentParser) -> None:
     """Add ``--seed`` and ``--device``. The command gets a ``torch.device``, given or not."""
-    parser.add_argument("--seed", type=int, default=0, help="(default: 0)")
+    parser.add_argument("--seed", type=number(int, 0, 2**63), default=0, help="(default: 0)")
     parser.add_argument("--device", help="cpu, cuda, cuda:1, ... (default: a GPU if there is one)")
 
 

@@ -12,7 +12,8 @@ from typing import IO, Any
 import torch
 
 from guides import storage
-from programs.scene import Scene
+from programs.batch import Scenes
+from programs.scene import Scene, describe
 from unrender import results
 from unrender.results import Entry
 
@@ -28,6 +29,12 @@ class Entries:
 
     def __iter__(self) -> Iterator[Entry]:
         return (each[self.key] for each in self.stored)
+
+
+def world_of(scene: Scene, one: Scenes) -> dict[str, Any]:
+    """The sites that a scene's objects share, as plain values."""
+    world = scene.prior(one.world.device).world_record(one.world)
+    return describe(world)[0] if world else {}
 
 
 @contextmanager
@@ -84,8 +91,7 @@ def write_coco(path: Path, entries: Iterable[Entry], scene: Scene) -> None:
 
     def annotations() -> Iterator[dict[str, Any]]:
         for image, entry in enumerate(entries, 1):
-            boxes = entry["boxes"] or [each["pixel"] * 2 for each in entry["objects"]]
-            for each, (left, top, right, bottom) in zip(entry["objects"], boxes):
+            for each, (left, top, right, bottom) in zip(entry["objects"], entry["boxes"]):
                 box = [left, top, right - left, bottom - top]
                 place = {"bbox": box, "area": math.prod(box[2:]), "iscrowd": 0}
                 kind = {"category_id": category(each), "score": each["confidence"]}

@@ -35,6 +35,7 @@ class Explainer:
     guide: str | None
     particles: int | None
     runs: int | None
+    seed: int
     device: torch.device
 
     def __call__(self, batch: Batch) -> Done:
@@ -44,7 +45,7 @@ class Explainer:
                 images[each.name] = observe(scene, each.path)
             except (ValueError, OSError) as error:
                 done.errors[each.name] = str(error)
-        posteriors = self._infer(scene, list(images.values()), batch.seed) if images else []
+        posteriors = self._infer(scene, list(images.values())) if images else []
         for name, posterior in zip(images, posteriors, strict=True):
             if isinstance(posterior, Exception):
                 done.errors[name] = f"inference failed: {posterior}"
@@ -55,21 +56,21 @@ class Explainer:
             done.results[name] = {"entry": entry, "pictures": pictures}
         return done
 
-    def _infer(self, scene: Scene, images: Sequence[Any], seed: int) -> list[Any]:
+    def _infer(self, scene: Scene, images: Sequence[Any]) -> list[Any]:
         """Each image's posterior, or what it raised: one image must not stop a whole folder."""
         sizes = {"particles": self.particles, "runs": self.runs}
         settings: dict[str, Any] = {name: value for name, value in sizes.items() if value}
         guide = _open_guide(self.guide, self.program)
         try:
             return inference.smc(
-                scene, images, guide=guide, seed=seed, device=self.device, **settings
+                scene, images, guide=guide, seed=self.seed, device=self.device, **settings
             )
         except ProgramError:
             raise
         except (ValueError, ArithmeticError, torch.linalg.LinAlgError) as error:
             if len(images) == 1:
                 return [error]
-            return [self._infer(scene, [image], seed)[0] for image in images]
+            return [self._infer(scene, [image])[0] for image in images]
 
 
 @cache
@@ -90,7 +91,8 @@ def _guide_identity(name: str | None, scene: Scene) -> str:
 
 def _entry(name: str, posterior: Any) -> dict[str, Any]:
     """An image's part of ``scenes.json``."""
-    width, height = posterior.letterbox.source
+    width, height = posterior.observation.letterbox.source
+    noise = {"noise": float(posterior.mean("noise"))} if "noise" in posterior.values else {}
     entry = {
         "image_filename": name,
         "width": width,
@@ -100,7 +102,7 @@ def _entry(name: str, posterior: Any) -> dict[str, Any]:
         "doubts": list(posterior.doubts),
         "count_probs": posterior.count_probs.tolist(),
         "log_evidence": posterior.log_evidence,
-        "world": posterior.world(),
+        "world": exports.world_of(posterior.scene, posterior.central) | noise,
         "objects": posterior.best(),
         "boxes": posterior.boxes(),
     }
@@ -109,7 +111,9 @@ def _entry(name: str, posterior: Any) -> dict[str, Any]:
 
 def run(options: argparse.Namespace) -> int:
     out, device = options.out, options.device
-    work = Explainer(options.program, options.guide, options.particles, options.runs, device)
+    work = Explainer(
+        options.program, options.guide, options.particles, options.runs, options.seed, device
+    )
     if rank_and_size()[0] > 0:
         spreading.serve(work)
         return 0
@@ -132,7 +136,6 @@ def run(options: argparse.Namespace) -> int:
             files,
             work,
             size=min(size, 256),
-            seed=options.seed,
             jobs=jobs,
             label="inferring",
         )

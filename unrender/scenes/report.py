@@ -73,7 +73,7 @@ def write(
     path: Path, program: str, stored: Iterable[Mapping[str, Any]], errors: Mapping[str, str]
 ) -> Totals:
     """``stored`` is gone through several times, and holds each image's entry and pictures."""
-    totals, doubtful, plain = Totals(), [], []
+    totals, doubtful, plain = Totals(), list[int](), list[int]()
     for index, each in enumerate(stored):
         entry = each["entry"]
         totals.images += 1

@@ -13,7 +13,7 @@ from guides import storage
 from inference.training import rank_and_size
 from programs.batch import Scenes
 from programs.context import derive_seed, seeded
-from programs.scene import Scene, check_frames, describe
+from programs.scene import Scene, check_frames
 from renderers import reading
 from unrender import __version__, batches, results, spreading
 from unrender.batches import Batch, Done
@@ -73,10 +73,9 @@ def _entry(name: str, scene: Scene, one: Scenes) -> dict[str, Any]:
     packed = one.objects[one.present]
     pixels = prior.locate(packed, one.world.expand(len(packed), -1)).tolist()
     objects = scene.describe(packed) if len(packed) else []
-    world = prior.world_record(one.world)
     entry = {
         "image_filename": name,
-        "world": describe(world)[0] if world else {},
+        "world": exports.world_of(scene, one),
         "objects": [each | {"pixel": pixel} for each, pixel in zip(objects, pixels)],
     }
     return results.finite(entry)
@@ -107,8 +106,6 @@ def run(options: argparse.Namespace) -> None:
             (out / "images" / Path(name).name).unlink(missing_ok=True)
         journal.forget([each.name for each in files if not each.path.exists()])
         jobs = options.jobs or spreading.default_jobs(options.device)
-        batches.complete(
-            journal, files, work, size=_BATCH, seed=options.seed, jobs=jobs, label="sampling"
-        )
+        batches.complete(journal, files, work, size=_BATCH, jobs=jobs, label="sampling")
         exports.write_scenes(out / "scenes.json", exports.Entries(journal, "entry"), {})
     print(f"wrote {out / 'scenes.json'} and {len(files)} images in {out / 'images'}")

@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+from PIL import Image, ImageDraw
+
+from guides import guide
+from programs import flat_shapes
+from renderers import Record
+from tests.app.conftest import unrender
+from unrender import results
+
+
+def test_a_sample_is_clean_and_shows_its_truth(samples):
+    scenes = results.read(samples / "scenes.json")["scenes"]
+    assert len(scenes) == 20
+    for scene in scenes:
+        drawn = Image.new("RGB", (128, 128))
+        for each in scene["objects"]:
+            flat_shapes.draw(ImageDraw.Draw(drawn), Record(each))
+        assert np.array_equal(drawn, Image.open(samples / "images" / scene["image_filename"]))
+
+
+def test_noise_changes_the_pixels_and_not_the_scenes(samples, tmp_path):
+    assert unrender("sample", "shapes", "--count", 3, "--noise", 0.1, "--out", tmp_path) == 0
+    noisy, clean = (
+        results.read(folder / "scenes.json")["scenes"] for folder in (tmp_path, samples)
+    )
+    assert noisy == clean[:3]
+    noisy, clean = (np.array(Image.open(f / "images/000000.png")) for f in (tmp_path, samples))
+    assert np.sqrt(2 * np.mean((noisy[clean == 0] / 255) ** 2)) == pytest.approx(0.1, rel=0.02)
+
+
+def test_other_samples_are_replaced_only_on_request(tmp_path, coins):
+    out = tmp_path / "out"
+    assert unrender("sample", coins, "--count", 4, "--out", out) == 0
+    (out / "images/000001.png").unlink()
+    assert unrender("sample", coins, "--count", 4, "--out", out) == 0
+    assert unrender("sample", coins, "--count", 2, "--seed", 1, "--out", out) == 1
+    assert len(list((out / "images").iterdir())) == 4
+    assert unrender("sample", coins, "--count", 2, "--seed", 1, "--out", out, "--overwrite") == 0
+    assert len(list((out / "images").iterdir())) == 2
+
+
+@pytest.mark.parametrize(
+    ("program", "message"),
+    [("circles", "file.py:name"), ("lost.py:x", "no such program"), ("{}:x", "scenes are: coins")],
+)
+def test_a_wrong_program_is_named(program, message, coins, tmp_path, capsys):
+    program = program.format(coins.removesuffix(":coins"))
+    assert unrender("sample", program, "--count", 1, "--out", tmp_path / "out") == 1
+    assert message in capsys.readouterr().err
+
+
+def test_a_compiled_guide_records_its_command_and_serves_only_its_program(
+    coins, samples, tmp_path, capsys
+):
+    file = tmp_path / "coins.safetensors"
+    assert unrender("compile", coins, "--steps", 2, "--out", file) == 0
+    assert guide.load(file).config["training"]["command"].endswith("--seed 0 --steps 2")
+    content = file.read_bytes()
+    assert unrender("compile", coins, "--steps", 3, "--out", file) == 1
+    assert file.read_bytes() == content
+
+    assert unrender("infer", "shapes", samples, "--guide", file, "--out", tmp_path / "no") == 1
+    assert "compiled for the program 'coin'" in capsys.readouterr().err
+    assert unrender("sample", coins, "--count", 2, "--out", tmp_path / "in") == 0
+    assert (
+        unrender("infer", coins, tmp_path / "in", "--guide", file, "--out", tmp_path / "yes") == 0
+    )
+    assert len(results.read(tmp_path / "yes/scenes.json")["scenes"]) == 2
