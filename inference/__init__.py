@@ -3,5 +3,6 @@
 from inference.api import exact, importance, score_resample, smc
 from inference.compilation import compile
 from inference.posterior import Posterior
+from inference.variational import svi
 
-__all__ = ["Posterior", "compile", "exact", "importance", "score_resample", "smc"]
+__all__ = ["Posterior", "compile", "exact", "importance", "score_resample", "smc", "svi"]

@@ -1,1 +1,1 @@
-"""Agents."""
+"""From frames to slots: sprite fitting and tracking, and the VAD paper's neural encoder."""

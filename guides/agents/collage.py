@@ -85,6 +85,13 @@ class Collage:
                 break
         return collage
 
+    def split(self) -> list[Piece]:
+        """The sound pieces and new ones beside them, if that is much the better account."""
+        sound = self.sound()
+        leftovers = sound._leftovers() if sound.pieces else []
+        pieces = sound.pieces + leftovers
+        return pieces if leftovers and Collage(self.blob, pieces).cost < self.cost / 2 else []
+
     def sound(self) -> "Collage":
         """Only the pieces beneath which the residual is small."""
         wrong = kernels.magnitude(self.left) > self.blob.tolerance(SAME)
@@ -95,7 +102,7 @@ class Collage:
                 kept.append(piece)
         return Collage(self.blob, kept)
 
-    def leftovers(self) -> list[Piece]:
+    def _leftovers(self) -> list[Piece]:
         """New sprites for whatever stands out beside the pieces, rather than on them."""
         strength, found = kernels.magnitude(self.left), []
         labels, count = ndimage.label((strength > self.blob.tolerance(SAME)) & self.blob.mask)

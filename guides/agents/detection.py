@@ -21,7 +21,7 @@ class Detector:
         self.earlier = [self._unchanged(blob) or (blob, self._explained(blob)) for blob in blobs]
         pieces = [piece for _, each in self.earlier for piece in each][:MOST_ENTITIES]
         recent = dict.fromkeys([piece.sprite for piece in pieces] + self.sprites)
-        self.sprites = [s for n, s in enumerate(recent) if n < MOST_SPRITES // 2 or s.known]
+        self.sprites = [s for n, s in enumerate(recent) if n < MOST_SPRITES // 2 or s.kind]
         return pieces
 
     def _unchanged(self, blob: Blob) -> tuple[Blob, list[Piece]] | None:
@@ -38,9 +38,9 @@ class Detector:
         elif behind := self._behind_walls(blob):
             blob, pieces = behind.blob, behind.pieces
         elif nearest is not None and worst < blob.tolerance(SIMILAR):
-            pieces = self._new(blob, nearest)
+            pieces = self._new(blob)
         else:
-            pieces = self._several(blob) or self._new(blob, None)
+            pieces = self._several(blob) or self._new(blob)
         return [piece.shifted(blob.left, blob.top) for piece in pieces]
 
     def _behind_walls(self, blob: Blob) -> Collage | None:
@@ -59,16 +59,13 @@ class Detector:
         credible = count > (not blob.clipped) and (collage.overlap < 1.25 or count <= len(nearby))
         if collage.matches(SIMILAR if credible else SAME):
             return collage.pieces
-        sound = collage.sound()
-        leftovers = sound.leftovers() if sound.pieces else []
-        if leftovers and Collage(blob, sound.pieces + leftovers).cost < collage.cost / 2:
-            return sound.pieces + leftovers
+        if pieces := collage.split():
+            return pieces
         roughly = credible and count > 1 and collage.cost < 0.15 * Collage(blob, []).cost
         return collage.pieces if roughly else []
 
     @staticmethod
-    def _new(blob: Blob, like: Sprite | None) -> list[Piece]:
-        blob.whole.sprite.known = like is not None and like.known
+    def _new(blob: Blob) -> list[Piece]:
         return [blob.whole] if max(blob.mask.shape) <= LARGEST else []
 
     def _nearby(self, blob: Blob) -> list[Piece]:

@@ -21,10 +21,10 @@ _MARGIN = 1
 
 @dataclass(eq=False)
 class Sprite:
-    """One look of one entity. ``known`` says that it was a common sight in training."""
+    """One look of one entity. Those that were common in training have a ``kind`` from 1."""
 
     pixels: Pixels  #: ``[height, width, 4]``, premultiplied
-    known: bool = False
+    kind: int = 0
 
     def __post_init__(self) -> None:
         self.area, self.x, self.y, xx, yy, *self.colour = kernels.moments(self.pixels)

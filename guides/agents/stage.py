@@ -58,6 +58,18 @@ class Stage:
         return kernels.magnitude(self.backdrop - np.median(middle, (0, 1))) > 0.2
 
     @cached_property
+    def slope(self) -> Pixels:
+        """``[height, width, 2]``: the (x, y) direction of nearby walls, longer for nearer ones."""
+        walls, reach = self.walls.astype(np.float32), max(self.walls.shape) / 16
+        orders = (0, 1), (1, 0)
+        slopes = [ndimage.gaussian_filter(walls, reach, each, mode="nearest") for each in orders]
+        return np.stack(slopes, -1) * np.float32(4 * reach)
+
+    def slope_at(self, places: NDArray[np.floating]) -> Pixels:
+        x, y = np.moveaxis(places.round().astype(int), -1, 0)
+        return self.slope[y.clip(0, len(self.walls) - 1), x.clip(0, len(self.walls.T) - 1)]
+
+    @cached_property
     def screens(self) -> NDArray[np.bool_]:
         """The walls with floor on both sides, and thick enough for an entity to pass behind."""
         solid = ndimage.binary_opening(self.walls, np.ones((3, 3), bool))
@@ -88,7 +100,7 @@ class Stage:
         return replace(blob, left=left, top=top, target=target, backdrop=backdrop, mask=mask, front=front)
 
 
-def survey(frames: Sequence[Frame], shared: Stage | None = None) -> Stage:
+def survey(frames: Sequence[Frame], shared: Stage | None = None, learn: bool = True) -> Stage:
     """The stage of one clip, from some of its frames and from what other clips have shown."""
     plate = to_pixels(np.median(np.stack(frames), 0))
     noise = _noise(frames, plate)
@@ -98,7 +110,7 @@ def survey(frames: Sequence[Frame], shared: Stage | None = None) -> Stage:
         if np.mean(difference > noise) < 0.3 and np.median(difference) < noise / 2:
             usual = shared.backdrop
     stage = Stage(_emptied(plate, usual, noise), noise, shared.sprites[:] if shared else [])
-    if len(frames) > 1:
+    if learn and len(frames) > 1:
         stage.sprites += recurring(stage.specimens(frames, 10), stage.sprites)
     return stage
 
@@ -137,6 +149,8 @@ def recurring(blobs: Iterable[Blob], known: Sequence[Sprite] = (), least: int = 
 def _is_compound(blob: Blob, parts: list[Sprite]) -> bool:
     """Small discs can roughly fill a larger one, so parts of one colour must fit it closely."""
     collage = compose(blob, [part for part in parts if part.area < 1.1 * blob.whole.sprite.area], [])
+    if not collage.matches(SIMILAR) and collage.split():
+        return True
     if len(collage.pieces) < 2:
         return False
     mixed = np.ptp([piece.sprite.colour for piece in collage.pieces], axis=0).max() > 0.2

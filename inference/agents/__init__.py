@@ -1,1 +1,1 @@
-"""Agents."""
+"""Learning the agent model from tracks, and reading agency, goals and actions from new ones."""

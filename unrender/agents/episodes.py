@@ -49,7 +49,7 @@ def play(
 
 
 def _look(env: Any, size: Size | None) -> Episode:
-    """The frame and the truth, with positions in the pixels of the frame as it is stored."""
+    """The truth and the frame, in whose pixels the positions are; with no frame, the states."""
     inner = env.unwrapped
     row = dict(inner.truth()) if hasattr(inner, "truth") else {}
     if inner.render_mode == "rgb_array":
@@ -58,6 +58,8 @@ def _look(env: Any, size: Size | None) -> Episode:
         if "positions" in row:
             scale = np.divide(row["frames"].shape[1::-1], frame.shape[1::-1])
             row["positions"] = (row["positions"] + 0.5) * scale - 0.5
+    else:
+        row["states"] = inner.states()
     return row
 
 
@@ -140,7 +142,6 @@ def record(
     for index, path in enumerate(tqdm(paths, "recording", disable=not progress)):
         if not path.exists():
             episode = source(derive_seed("record", seed, index))
-            episode.pop("states", None)
             with atomic(path) as scratch:
                 np.savez_compressed(scratch, format=EPISODE_FORMAT, **episode)
     return paths

@@ -6,7 +6,8 @@ Besides its library's API, every environment has ``expert()``, the action of eac
 - ``positions``: every entity's place in pixels, agents first; NaN once it has left the picture.
 - ``goals``: the entity that each agent pursues.
 - ``poses``: each agent's own state. An action that leaves it alone does not change the picture.
-- ``states``: all that each agent's choice depends on, for the supervised ceiling.
+
+Its ``states()`` are all that each agent's choice depends on, for the supervised ceiling.
 """
 
 import os
@@ -25,6 +26,7 @@ class World:
     actions: tuple[str, ...]
     steps: int  #: the longest episode
     episodes: int  #: how many are recorded for training by default
+    tests: int  #: and how many are played for each split of an evaluation
     lag: int = 0  #: frames that pass before an action begins to show
     variants: tuple[str, ...] = ("familiar", "novel")
 
@@ -45,13 +47,13 @@ WORLDS = {
         "fetch:Fetch",
         ("left", "right", "forward", "pickup"),
         steps=31,
-        episodes=6000,
+        episodes=4000, tests=300,
         variants=("familiar", "novel", "all-novel"),
     ),
     "overcooked": World(
-        "kitchen:Kitchen", ("forward", "left", "right", "pickup", "putdown"), steps=24, episodes=1500
+        "kitchen:Kitchen", ("forward", "left", "right", "pickup", "putdown"), steps=24, episodes=600, tests=60
     ),
     "mpe": World(
-        "spread:Spread", ("stay", "left", "right", "down", "up"), steps=24, episodes=4000, lag=1
+        "spread:Spread", ("stay", "left", "right", "down", "up"), steps=24, episodes=1500, tests=120, lag=1
     ),
 }

@@ -73,5 +73,7 @@ class Fetch(MiniGridEnv):
             "positions": positions,
             "goals": [1],
             "poses": [(*self._pose, self.carrying is not None)],
-            "states": [grids.egocentric(self.free, self._pose, self.cells[0])],
         }
+
+    def states(self) -> Any:
+        return [grids.egocentric(self.free, self._pose, self.cells[0])]

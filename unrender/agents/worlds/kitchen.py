@@ -40,7 +40,7 @@ class Kitchen(CoGridEnv):
             "grid": {"layout_fn": lambda **_: ("kitchen", rows, np.zeros((len(rows),) * 2))},
         }
         super().__init__(config, render_mode=render_mode, agent_class=OvercookedAgent)
-        self.tile_size = TILE
+        self.tile_size, self.render_mode = TILE, render_mode
         marks = {(x, y): mark for y, row in enumerate(rows) for x, mark in enumerate(row)}
         self.floor = {cell for cell, mark in marks.items() if mark in " +"}
         self.stations = [cell for kind in "UO=@" for cell, mark in marks.items() if mark == kind]
@@ -87,8 +87,14 @@ class Kitchen(CoGridEnv):
                 state["agent_dir"][cook] = (state["agent_dir"][cook] + (-1, 1)[name == "right"]) % 4
             elif name == self._interaction(cook) and self._ahead(cook) in self.stations:
                 compass[cook] = _INTERACT
+        # The library would rebuild its objects twice and draw a frame that nobody reads.
+        mode, self.render_mode = self.render_mode, None
         self.set_state(state)
-        return super().step(compass)
+        result = super().step(compass)
+        self.render_mode = mode
+        if mode is not None:
+            self._sync_objects_from_state()
+        return result
 
     def _pose(self, cook: int) -> grids.Pose:
         y, x = self._env_state.agent_pos[cook]
@@ -137,17 +143,18 @@ class Kitchen(CoGridEnv):
     def truth(self) -> dict[str, Any]:
         cooks = self.possible_agents
         cells = [self._pose(cook)[:2] for cook in cooks] + self.stations
-        goals = [self._goal(cook) for cook in cooks]
-        states = [
+        return {
+            "positions": (np.array(cells) + 0.5) * TILE - 0.5,
+            "goals": [self._goal(cook) + len(cooks) for cook in cooks],
+            "poses": [(*self._pose(cook), self._env_state.agent_inv[cook, 0]) for cook in cooks],
+        }
+
+    def states(self) -> Any:
+        return [
             [
                 *grids.egocentric(self._free(cook), self._pose(cook), self.stations[goal]),
                 float(self._interaction(cook) == "pickup"),
             ]
-            for cook, goal in zip(cooks, goals)
+            for cook in self.possible_agents
+            for goal in [self._goal(cook)]
         ]
-        return {
-            "positions": (np.array(cells) + 0.5) * TILE - 0.5,
-            "goals": np.add(goals, len(cooks)),
-            "poses": [(*self._pose(cook), self._env_state.agent_inv[cook, 0]) for cook in cooks],
-            "states": states,
-        }

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import pygame
 from mpe2._mpe_utils.core import Landmark
 from mpe2.simple_spread.simple_spread import raw_env
 from scipy.optimize import linear_sum_assignment
@@ -35,6 +36,12 @@ class Spread(raw_env):
         self.original_cam_range = CAMERA
         costs = cdist(self._places(self.world.agents), self._places(self.world.landmarks))
         self.targets = linear_sum_assignment(costs)[1]
+
+    def render(self) -> Any:
+        """The library's frame, copied row by row, which is several times quicker."""
+        self.draw()
+        pixels = np.frombuffer(pygame.image.tobytes(self.screen, "RGB"), np.uint8)
+        return pixels.reshape(self.height, self.width, 3)
 
     def draw(self) -> None:
         """The library zooms to fit its entities, so an unseen one in the corner holds it still."""
@@ -72,5 +79,7 @@ class Spread(raw_env):
             "positions": (places * [1, -1] * 0.45 / CAMERA + 0.5) * self.width - 0.5,
             "goals": self.targets + len(self.targets),
             "poses": self._velocities(),
-            "states": np.hstack([self._offsets(), self._velocities()]) * 4,
         }
+
+    def states(self) -> Any:
+        return np.hstack([self._offsets(), self._velocities()]) * 4
