@@ -1,5 +1,6 @@
 """Inference compilation: train a guide on fresh simulations of its scene."""
 
+from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,8 @@ def compile(
     checkpoint: storage.PathLike | None = None,
     out: storage.PathLike | None = None,
     progress: bool = True,
+    command: str | None = None,
+    watch: Callable[[int, Guide], None] | None = None,
     **settings: Any,
 ) -> Guide:
     """Train a guide for ``scene``. It needs no data, and sees no simulation twice.
@@ -41,6 +44,8 @@ def compile(
             from 4 to 32.
         checkpoint: A file that an interrupted run resumes from. It is deleted at the end.
         out: A file to save the guide to. The checkpoint is then beside it, unless named.
+        command: The command line that asked for this guide, to be kept in its file.
+        watch: Called before each step with the number of steps done and the guide so far.
         settings: For the backbone, such as ``width=96``.
     """
     if not isinstance(scene, Scene):
@@ -62,6 +67,8 @@ def compile(
             return prior.sample(_BLOCK * share, scene.ladder())
 
     def loss(step: int) -> Tensor:
+        if watch is not None:
+            watch(step, guide)
         start = step % _BLOCK * share
         scenes = simulations(step // _BLOCK)[start : start + share]
         with torch.no_grad():
@@ -78,7 +85,18 @@ def compile(
         checkpoint = f"{out}.checkpoint"
     with torch.enable_grad():
         label = f"compiling {scene.name}" if progress else None
-        train(guide, loss, optimizers, steps=steps, seed=seed, job=guide.config, checkpoint=checkpoint, progress=label)
+        train(
+            guide,
+            loss,
+            optimizers,
+            steps=steps,
+            seed=seed,
+            job=guide.config,
+            checkpoint=checkpoint,
+            progress=label,
+        )
+    if command is not None:  # only now, so that a reworded command can resume the checkpoint
+        guide.config["training"]["command"] = command
     if rank == 0:
         if out is not None:
             guide.save(out)

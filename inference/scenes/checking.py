@@ -1,0 +1,102 @@
+"""Whether a scene explains its image: a predictive check on the worst local residual.
+
+A global χ² cannot serve, since inferred noise grows until it absorbs a missed object. It cannot
+hide that the residual is in one place, though. Each pixel becomes a normal score, by the randomised
+probability integral transform, which is exact for counts and for clipped pixels. Scores are summed
+over boxes of a few sizes, and held to a Bonferroni bound. A box that fails must also be off by more
+than the renderer is allowed to be.
+"""
+
+import math
+from dataclasses import dataclass
+from statistics import NormalDist
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from inference.scenes.observations import Observation
+from programs.batch import Scenes
+from programs.context import seeded
+from programs.scene import Scene
+
+#: The most that the check rejects of images that the program itself made.
+FALSE_ALARMS = 0.01
+SIDES = (1, 3, 7, 15)
+# Compression and resizing shift flat colours a little, smear edges, and correlate the noise.
+_SHIFT, _SMEAR, _CORRELATION = 0.03, 0.4, 2.0
+
+
+@dataclass(frozen=True)
+class Misfit:
+    """The worst patch that a scene leaves unexplained."""
+
+    pixel: list[float]  #: its centre (x, y), in the file's pixels
+    side: int  #: in the scene's pixels
+    residual: float  #: its mean, in the worst channel
+    score: float  #: how many standard deviations that is from what the noise would give
+
+
+def residual(observation: Observation, mean: Tensor) -> Tensor:
+    """The image less its rendering, which clips as the image does. Unseen pixels are zero."""
+    gap = observation.pixels - (mean.clamp(0, 1) if observation.step else mean)
+    return gap if observation.seen is None else gap * observation.seen
+
+
+def worst_misfit(
+    scene: Scene, observation: Observation, particle: Scenes, mean: Tensor
+) -> Misfit | None:
+    """Check one particle, whose rendering is ``mean``. ``None`` means that it passes."""
+    gap, given = residual(observation, mean), scene.given(particle, observation.step)
+    ladder = scene.ladder(observation.step)
+    # Rounding is never a misfit. Floats are given the rounding that their noise's floor stands for.
+    rounding = observation.step / 2 or (ladder.rungs > 1) * ladder.lowest * math.sqrt(3)
+    tolerance = max(scene.likelihood.tolerance, 1.001 * rounding)
+    if observation.blurred:
+        tolerance = max(tolerance, _SHIFT + min(float(given.scale), 0.1))
+    if gap.abs().max() <= tolerance:
+        return None
+
+    with seeded(0, gap.device):
+        low, high = scene.likelihood.quantiles(observation.pixels[None], mean[None], given)
+        uniform = low.lerp(high, torch.rand_like(low))[0]
+    scores = torch.erfinv((2 * uniform - 1).clamp(-1 + 1e-15, 1 - 1e-15)) * math.sqrt(2)
+    seen = torch.ones_like(gap[:1]) if observation.seen is None else observation.seen.float()
+    sides = [side for side in SIDES if side <= min(gap.shape[1:])]
+    bound = -NormalDist().inv_cdf(FALSE_ALARMS / (2 * len(sides) * gap.numel()))
+    allowed = tolerance * seen
+    if observation.blurred:
+        sides, bound = sides[1:] or sides, _CORRELATION * bound
+        allowed = allowed.maximum(_SMEAR * _contrast(mean) * seen)
+
+    tables = [_integral(planes) for planes in (scores * seen, seen, gap, allowed)]
+    worst = None
+    for side in sides:
+        areas = _box_sums(tables[1], side).clamp(min=1)
+        surprise = _box_sums(tables[0], side).abs_().div_(areas.sqrt())
+        if surprise.max() <= bound:
+            continue
+        gaps = _box_sums(tables[2], side)
+        surprise *= gaps.abs() > _box_sums(tables[3], side)
+        if (score := float(surprise.max())) > (worst.score if worst else bound):
+            channel, y, x = map(int, torch.unravel_index(surprise.argmax(), surprise.shape))
+            centre = observation.letterbox.to_source([x + side / 2, y + side / 2])
+            worst = Misfit(centre, side, float(gaps[channel, y, x] / areas[0, y, x]), score)
+    return worst
+
+
+def _contrast(mean: Tensor) -> Tensor:
+    """``[1, H, W]``: the range of the rendering near each pixel, in its widest channel."""
+    extremes = torch.stack([mean, -mean])
+    for size, padding in (((1, 5), (0, 2)), ((5, 1), (2, 0))):
+        extremes = functional.max_pool2d(extremes, size, 1, padding)
+    return extremes.sum(0).amax(0, keepdim=True)
+
+
+def _integral(planes: Tensor) -> Tensor:
+    return functional.pad(planes.double(), (1, 0, 1, 0)).cumsum_(2).cumsum_(1)
+
+
+def _box_sums(integral: Tensor, side: int) -> Tensor:
+    strips = integral[:, side:] - integral[:, :-side]
+    return strips[..., side:] - strips[..., :-side]

@@ -1,0 +1,172 @@
+"""The guide's slots as a distribution over whole scenes, with an exact density and full support.
+
+Each slot holds an object with its own probability. A faint Poisson number of strays from the prior
+joins them, and a few particles ignore the guide altogether, so a guide that is sure and wrong hides
+no scene.
+
+A scene is a set, and its density is a sum over every way of assigning objects to slots. In place of
+that sum the assignment ``a`` is part of the particle, and the target is extended by a normalised
+``r(a | scene)``, which leaves the evidence and the posterior as they are::
+
+    weight = prior(scene) * likelihood(scene) * r(a | scene) / q(scene, a)
+
+``r`` goes through the objects, and gives each a free slot or none in proportion to its odds under
+q. Where slots are distinct, that is q's own conditional, and the weight is that of the exact sum.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from guides.guide import Guide
+from inference.engine import Plan
+from inference.scenes.scoring import Scorer
+from programs.batch import Scenes, take
+
+_STRAYS = 0.02  # expected in a scene
+_ROWS = 2**14  # objects drawn at a time
+
+
+class SlotProposal:
+    """Scenes whose first ``size`` slots are the guide's, likeliest first; any others hold strays.
+
+    Args:
+        guide: With ``None``, there is a slot for each possible object, and it draws from the prior.
+        floor: The least probability of a slot being full, and of its being empty.
+        sceptics: The share of particles that are drawn from the prior alone.
+    """
+
+    def __init__(
+        self,
+        scorer: Scorer,
+        guide: Guide | None,
+        plan: Plan,
+        floor: tuple[float, float],
+        sceptics: float = 0.0,
+    ) -> None:
+        self.prior, self.guide, self.sceptics = scorer.prior, guide, sceptics
+        images, most = len(scorer.pixels), self.prior.slots
+        self.image = torch.arange(plan.total, device=plan.device) // (plan.total // images)
+        presence = scorer.constant.new_full((images, most), 0.5)
+        if guide is not None:
+            slots = self.slots = guide(scorer.pixels, most)
+            presence, order = slots.presence.double().sort(descending=True)
+            slots.features, slots.anchors, slots.modes = (
+                take(values, order) for values in (slots.features, slots.anchors, slots.modes)
+            )
+        presence = presence.clamp(floor[0], 1 - floor[1])
+        # A guide that sees more than the scene allows must still propose some scenes that fit.
+        spare = presence[:, int(self.prior.log_counts.isfinite().nonzero().max()) :]
+        spare /= (2 * spare.sum(1, keepdim=True)).clamp(min=1)
+        self.presence, self.size = presence, presence.shape[1]
+
+        # [n, total]: strays bring n objects to a total that the prior allows.
+        totals = torch.arange(most + 1, device=plan.device)
+        strays = totals - torch.arange(self.size + 1, device=plan.device)[:, None]
+        odds = strays * math.log(_STRAYS) - (strays.clamp(min=0) + 1).double().lgamma()
+        self._totals = odds.masked_fill((strays < 0) | self.prior.log_counts.isinf(), -torch.inf)
+
+    def start(self) -> tuple[Scenes, Tensor]:
+        """Empty scenes with their worlds, and which particles are to ignore the guide."""
+        count, device = len(self.image), self.image.device
+        sceptical = torch.rand(count, device=device) < self.sceptics
+        world = self.prior.world.sample(count).values
+        if self.guide is not None and self.guide.world_heads:
+            drawn = self.guide.world_heads.draw(self.slots.summary[self.image])
+            world = world.where(sceptical[:, None], drawn.to(world.dtype))
+        depth = torch.rand(count, self.size, device=device)
+        objects = self.prior.survey[0].repeat(count, self.size, 1)
+        present = torch.zeros_like(depth, dtype=torch.bool)
+        return Scenes(objects, present, depth, world, torch.zeros_like(self.image)), sceptical
+
+    def world_terms(self, world: Tensor) -> tuple[Tensor, Tensor]:
+        """Each world's log density under the prior, and under the guide."""
+        log_prior = self.prior.world.run(world).log_prior
+        if self.guide is None or not self.guide.world_heads:
+            return log_prior, log_prior
+        log_q = self.guide.world_heads.log_prob(self.slots.summary[self.image], world)
+        return log_prior, log_q.double()
+
+    def usable(self, world: Tensor) -> Tensor:
+        """The worlds, with a stand-in for any that is impossible, so that no user code sees it."""
+        possible = self.prior.world.run(world).log_prior > -torch.inf
+        return world.where(possible[:, None], self.prior.survey_worlds[0])
+
+    def flip(self, slots: slice = slice(None)) -> Tensor:
+        """Whether each of these slots holds an object, for each particle."""
+        presence = self.presence[self.image, slots]
+        return torch.rand_like(presence) < presence
+
+    def draw(self, rows: Tensor, slots: Tensor, world: Tensor) -> Tensor:
+        """An object from ``slots[r]`` for particle ``rows[r]``, whose world is ``world[r]``."""
+        if self.guide is None or not len(rows):
+            return self.prior.draw(world)
+        parts = []
+        for image, slot, own in zip(*(x.split(_ROWS) for x in (self.image[rows], slots, world))):
+            values = self.guide.heads.draw(self.slots.features[image, slot])
+            anchors = self.slots.anchors[image, slot]
+            parts.append(self.guide.objects(self.prior, values, anchors, own))
+        return torch.cat(parts)
+
+    def densities(self, rows: Tensor, objects: Tensor, world: Tensor) -> tuple[Tensor, Tensor]:
+        """Each object's log density under the prior ``[R]``, and under each slot ``[R, size]``.
+        The second is arbitrary where the first is ``-inf``."""
+        log_prior = self.prior.each.run(objects, world).log_prior.nan_to_num(neginf=-torch.inf)
+        possible = log_prior > -torch.inf
+        log_q = log_prior.where(possible, 0.0)[:, None].repeat(1, self.size)
+        if self.guide is not None and possible.any():
+            parts = self.image[rows][possible], objects[possible], world[possible]
+            log_q[possible] = self.guide.log_prob(self.prior, self.slots, *parts)
+        return log_prior, log_q
+
+    def with_strays(self, scenes: Scenes, sceptical: Tensor) -> Scenes:
+        """The scenes with more slots, that hold objects from the prior."""
+        counts = scenes.count
+        odds = self._totals[counts].where(~sceptical[:, None], self.prior.log_counts)
+        totals = torch.multinomial(odds.softmax(1).nan_to_num(1.0), 1)[:, 0]
+        strays = (totals - counts).clamp(min=0)
+        present = torch.arange(int(strays.max()), device=counts.device) < strays[:, None]
+        objects = self.prior.survey[0].repeat(*present.shape, 1)
+        objects[present] = self.prior.draw(self.usable(scenes.world)[present.nonzero()[:, 0]])
+        depth = torch.rand(present.shape, device=counts.device)
+        return scenes.replace(
+            objects=torch.cat([scenes.objects, objects], 1),
+            present=torch.cat([scenes.present, present], 1),
+            depth=torch.cat([scenes.depth, depth], 1),
+        )
+
+    def log_ratio(self, scenes: Scenes) -> Tensor:
+        """``log prior + log r - log q`` of finished scenes."""
+        prior, size, world = self.prior, self.size, self.usable(scenes.world)
+        order = scenes.paint_order()[:, : int(scenes.count.max())]
+        present, objects = take(scenes.present, order), take(scenes.objects, order)
+        rows, places = present.nonzero(as_tuple=True)
+        each, log_q = self.densities(rows, objects[rows, places], world[rows])
+        log_each = each.new_zeros(len(scenes)).index_add_(0, rows, each)
+        # [P, objects, size + 1]: what it adds to log q if an object comes from a slot, or strays.
+        odds = each.new_zeros(*present.shape, size + 1)
+        log_q += self.presence.logit()[self.image[rows]]
+        odds[rows, places] = torch.cat([log_q, each[:, None] + math.log(_STRAYS)], 1)
+        source = order.clamp(max=size)
+        own = odds.gather(2, source[..., None])[..., 0]
+        taken = functional.one_hot(source.flatten(), size + 1).view_as(odds).bool()
+        before = taken.cumsum(1, dtype=torch.int16) > taken
+        before[..., size] = False
+        log_r = (own - odds.masked_fill_(before, -torch.inf).logsumexp(2)).where(present, 0.0)
+
+        world_prior, world_q = self.world_terms(scenes.world)
+        guided, counts = scenes.present[:, :size].sum(1), scenes.count.clamp(max=prior.slots + 1)
+        log_q = world_q + own.sum(1) + (-self.presence).log1p().sum(1)[self.image]
+        log_q -= self._totals.logsumexp(1)[guided]
+        log_prior = world_prior + log_each + prior.log_set_counts[counts]
+        if self.sceptics:
+            unguided = log_prior + prior.log_normalisers[counts.clamp(max=prior.slots)]
+            unguided = unguided.masked_fill(guided > 0, -torch.inf) + math.log(self.sceptics)
+            log_q = unguided.logaddexp(log_q + math.log1p(-self.sceptics))
+        possible = log_prior > -torch.inf
+        if prior.interaction:
+            counted = scenes.present & possible[:, None]
+            log_prior += prior.interaction.total(scenes.objects, counted, scenes.depth)
+        return (log_prior + log_r.sum(1) - log_q).where(possible, -torch.inf)

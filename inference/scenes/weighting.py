@@ -1,0 +1,133 @@
+"""Importance sampling of whole scenes: the ICSA paper's ICSA-IS, with Equation 3 in full."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from guides.guide import Guide
+from inference import engine
+from inference.engine import Plan, Stages
+from inference.posterior import Calibration
+from inference.scenes.observations import Observation
+from inference.scenes.posterior import ScenePosterior, collect
+from inference.scenes.residuals import noise_profile
+from inference.scenes.scoring import Scorer
+from inference.scenes.slots import SlotProposal
+from inference.tempering import calibrated_outcome
+from programs.batch import Scenes
+from programs.likelihoods import Gaussian
+
+_FLOOR = 0.002, 0.005  # the least probability that a slot is full, and that it is empty
+_SCEPTICS = 0.03
+_ANY_NOISE = 0.002  # the share of particles whose noise comes from its prior
+
+
+class Weighing(Stages):
+    """One stage, which weighs finished scenes."""
+
+    scenes: Scenes
+    #: Of each particle, ``log prior - log q`` without its noise.
+    log_ratio: Tensor
+    #: For each image, the rung of the noise that best suits its best scene.
+    level: Tensor
+
+    def __init__(self, scorer: Scorer, plan: Plan) -> None:
+        self.scorer, self.plan = scorer, plan
+        self.image = torch.arange(plan.total, device=plan.device) // (plan.total // plan.problems)
+
+    def reweight(self, log_weights: Tensor) -> Tensor:
+        noise = self._draw_noise()
+        return (self.log_ratio + noise + self.score(self.scenes.noise)).view(self.plan.shape)
+
+    def score(self, noise: Tensor) -> Tensor:
+        """Each log likelihood at this noise. An impossible scene is not rendered."""
+        rows = (self.log_ratio > -torch.inf).nonzero()[:, 0]
+        scores = self.scorer.score(self.scenes.replace(noise=noise)[rows], self.image[rows])
+        return torch.full_like(self.log_ratio, -torch.inf).index_put_((rows,), scores)
+
+    def profile(self, scores: Tensor) -> Tensor:
+        """``[images, rungs]``: the log likelihood of the noise, given each image's best scene."""
+        images = torch.arange(self.plan.problems, device=scores.device)
+        top, best = scores.view(len(images), -1).max(1)
+        scenes = self.scenes[best + images * (len(scores) // len(images))]
+        # Where no scene is possible an empty one stands in, and the engine names the cause.
+        scenes.present &= (top > -torch.inf)[:, None]
+        scenes.world = scenes.world.where(
+            top.isfinite()[:, None], self.scorer.prior.survey_worlds[0]
+        )
+        return noise_profile(self.scorer, self.scorer.view(scenes, images))
+
+    def _draw_noise(self) -> Tensor:
+        """Give each particle a noise level, and return its ``log prior - log q``.
+
+        The noise is far too well determined to draw blindly. Only scenes about as good as the best
+        can carry weight, and they all suit about the same level. The proposal may depend on every
+        particle's scene without bias, as the noise is drawn last.
+        """
+        rungs = self.scorer.ladder.rungs
+        self.level = self.image.new_zeros(self.plan.problems)
+        if rungs == 1:
+            return torch.zeros_like(self.log_ratio)
+        profile = self.profile(self.score(torch.full_like(self.image, rungs // 2)))
+        self.level = profile.argmax(1)
+        probs = (0.7 * profile).softmax(1) * (1 - _ANY_NOISE) + _ANY_NOISE / rungs
+        noise = torch.multinomial(probs, self.plan.total // len(probs), replacement=True)
+        self.scenes.noise = noise.flatten()
+        return -(probs.gather(1, noise).flatten() * rungs).log()
+
+    def unfinished(self) -> bool:
+        return False
+
+    def resample(self, rows: Tensor) -> None:
+        self.scenes = self.scenes[rows]
+
+    def blame(self, population: int) -> str:
+        if (self.log_ratio.view(self.plan.shape)[population] == -torch.inf).all():
+            return "the prior rules out every scene that the guide proposed; use inference.smc"
+        return "site 'image' has no density under any scene that was proposed"
+
+
+def weigh(
+    scorer: Scorer,
+    observations: list[Observation],
+    guide: Guide | None,
+    plan: Plan,
+    calibrate: float | None = None,
+) -> list[ScenePosterior]:
+    """Weighted draws from the guide, or from the prior.
+
+    With ``calibrate``, the likelihood is widened until ESS/K is that fraction.
+    """
+    stages = Weighing(scorer, plan)
+    if guide is None:
+        stages.scenes = scorer.prior.sample(plan.total, scorer.ladder)
+        stages.log_ratio = scorer.constant.new_zeros(plan.total)
+    else:
+        proposal = SlotProposal(scorer, guide, plan, _FLOOR, _SCEPTICS)
+        scenes, sceptical = proposal.start()
+        scenes.present = proposal.flip() & ~sceptical[:, None]
+        rows, slots = scenes.present.nonzero(as_tuple=True)
+        scenes.objects[rows, slots] = proposal.draw(
+            rows, slots, proposal.usable(scenes.world)[rows]
+        )
+        stages.scenes = proposal.with_strays(scenes, sceptical)
+        stages.log_ratio = proposal.log_ratio(stages.scenes)
+    outcome = engine.run(stages, plan)
+    posteriors = collect(scorer, observations, stages.scenes, outcome, plan)
+    if calibrate is not None:
+        _calibrate(stages, posteriors, calibrate)
+    return posteriors
+
+
+def _calibrate(stages: Weighing, posteriors: list[ScenePosterior], fraction: float) -> None:
+    """Raise each likelihood to a power. For a Gaussian, that divides sigma by the power's root."""
+    scores = stages.score(stages.level[stages.image]).view(len(posteriors), -1).cpu()
+    ratios = stages.log_ratio.view(len(posteriors), -1).cpu()
+    scales = stages.scorer.ladder.scale(stages.level).tolist()
+    gaussian = isinstance(stages.scorer.likelihood, Gaussian)
+    for posterior, ratio, score, scale in zip(posteriors, ratios, scores, scales):
+        outcome, power, reached = calibrated_outcome(posterior.outcome, ratio, score, fraction, 1.0)
+        sigma = scale / math.sqrt(power) if gaussian else None
+        posterior.outcome = outcome
+        posterior.calibration = Calibration(fraction, reached, power, sigma)
