@@ -1,13 +1,14 @@
 """The ``unrender`` command. Heavy imports wait until a command runs, so ``--help`` is instant."""
 
 import argparse
+import gc
 import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib import import_module
 
 from unrender import __version__
-from unrender.options import add_run_options as add_run_options
 from unrender.scenes import commands as scene_commands
 
 
@@ -22,12 +23,22 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _import_quickly() -> None:
+    """Torch's import makes many objects that never die. Not scanning them saves a third of it."""
+    if "torch" not in sys.modules:
+        gc.disable()
+        import_module("inference")
+        gc.freeze()
+        gc.enable()
+
+
 @contextmanager
 def _machine(options: argparse.Namespace) -> Iterator[None]:
     """Choose the device, and join the other processes when started by ``torchrun``."""
     if "device" not in options:
         yield
         return
+    _import_quickly()
     import torch
 
     from programs.context import resolve_device

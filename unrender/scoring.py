@@ -41,23 +41,32 @@ def label_names(predicted: Sequence[Objects], truth: Sequence[Objects]) -> list[
     return names
 
 
+def _point(each: Object, keys: Sequence[str]) -> Sequence[float] | None:
+    for key in keys:
+        if key in each:
+            return (each[key],) if isinstance(each[key], int | float) else each[key]
+    return None
+
+
 def _distance(predicted: Object, true: Object) -> float:
-    for pair in (PLACES[:2], PLACES[2:]):
-        points = [[each[key] for key in pair if key in each] for each in (predicted, true)]
-        if all(points):
+    for keys in (PLACES[:2], PLACES[2:]):
+        first, second = _point(predicted, keys), _point(true, keys)
+        if first is not None and second is not None:
             # A CLEVR object's height follows from its size, so with equal labels the distance on
             # the floor is the distance in 3D.
-            first, second = (np.atleast_1d(point[0]) for point in points)
-            return math.hypot(*(a - b for a, b in zip(first, second)))
+            return math.dist(first[: len(second)], second[: len(first)])
     raise ValueError("both the predicted and the true objects need a 'position', or a 'pixel'")
 
 
 def distances(predicted: Objects, truth: Objects, labels: Sequence[str]) -> np.ndarray:
     """``[predicted, true]``: how far apart each pair is, or infinity where a label differs."""
     table = np.full((len(predicted), len(truth)), math.inf)
-    for row, column in np.ndindex(table.shape):
-        if all(predicted[row].get(name) == truth[column].get(name) for name in labels):
-            table[row, column] = _distance(predicted[row], truth[column])
+    alike: dict[tuple[str, ...], list[int]] = {}
+    for column, true in enumerate(truth):
+        alike.setdefault(tuple(str(true.get(name)) for name in labels), []).append(column)
+    for row, each in enumerate(predicted):
+        for column in alike.get(tuple(str(each.get(name)) for name in labels), ()):
+            table[row, column] = _distance(each, truth[column])
     return table
 
 
@@ -103,11 +112,15 @@ def wholly_right(
     predicted: Objects, truth: Objects, within: float = 1.0, labels: Sequence[str] | None = None
 ) -> bool:
     """Whether the objects pair off, each with every label right and at most ``within`` away."""
-    from scipy.optimize import linear_sum_assignment
-
     if len(predicted) != len(truth):
         return False
     labels = label_names([predicted], [truth]) if labels is None else labels
     table = distances(predicted, truth, labels)
-    wrong = ~(np.isfinite(table) & (table <= within))
-    return not wrong[linear_sum_assignment(wrong)].any()
+    close = np.isfinite(table) & (table <= within)
+    if not (close.any(0).all() and close.any(1).all()):
+        return False
+    if close.sum() == len(truth):
+        return True
+    from scipy.optimize import linear_sum_assignment
+
+    return bool(close[linear_sum_assignment(close, maximize=True)].all())
