@@ -182,6 +182,10 @@ class Cauchy(Scatter):
     def distribution(self, mean: Tensor, scale: Tensor, world: Record | None) -> Any:
         return dist.Cauchy(mean, scale, validate_args=False)
 
+    def sample(self, mean: Tensor, given: Given) -> Tensor:
+        angle = torch.rand_like(mean).sub_(0.5).mul_(math.pi * (1 - 1e-7))
+        return angle.tan_().mul_(given.scale).add_(mean)
+
     def log_pdf(self, z: Tensor) -> Tensor:
         return (z * z).add(1).log().neg() - math.log(math.pi)
 

@@ -6,8 +6,9 @@ also says how far an object reaches, and is then updated window by window.
 
 from renderers.drawing import Pillow
 from renderers.fields import Field
+from renderers.raytracing.tracer import RayTracer
 from renderers.record import Record
 from renderers.stamping import Sprites
 from renderers.windowed import Windowed, Windows
 
-__all__ = ["Field", "Pillow", "Record", "Sprites", "Windowed", "Windows"]
+__all__ = ["Field", "Pillow", "RayTracer", "Record", "Sprites", "Windowed", "Windows"]

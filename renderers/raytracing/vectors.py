@@ -1,0 +1,69 @@
+"""Small arithmetic for the kernels. A vector or a colour is a tuple of three values.
+
+A value is one float on a GPU, and a tile's worth of :mod:`lanes` on a CPU. So a branch on a value
+asks whether a condition holds ``anywhere``, and may only skip work that would change nothing.
+"""
+
+import math
+from typing import Any
+
+from numba.extending import register_jitable
+
+Value = Any
+Vector = Any
+
+anywhere = bool
+inline = register_jitable(fastmath=True, error_model="numpy", forceinline=True, _nrt=False)
+routine = register_jitable(fastmath=True, error_model="numpy", _nrt=False)
+
+
+@inline
+def triple(array: Any) -> Vector:
+    return array[0], array[1], array[2]
+
+
+@inline
+def dot(a: Vector, b: Vector) -> Value:
+    return a[0] * b[0] + a[1] * b[1] + a[2] * b[2]
+
+
+@inline
+def scaled(a: Vector, factor: Value) -> Vector:
+    return a[0] * factor, a[1] * factor, a[2] * factor
+
+
+@inline
+def along(start: Vector, direction: Vector, distance: Value) -> Vector:
+    return (
+        start[0] + direction[0] * distance,
+        start[1] + direction[1] * distance,
+        start[2] + direction[2] * distance,
+    )
+
+
+@inline
+def minus(a: Vector, b: Vector) -> Vector:
+    return a[0] - b[0], a[1] - b[1], a[2] - b[2]
+
+
+@inline
+def unit(a: Vector) -> Vector:
+    return scaled(a, 1 / math.sqrt(dot(a, a) + 1e-12))
+
+
+@inline
+def turned(a: Vector, cos: Value, sin: Value) -> Vector:
+    """Rotated about the vertical."""
+    return cos * a[0] - sin * a[1], sin * a[0] + cos * a[1], a[2]
+
+
+@inline
+def saturate(x: Value) -> Value:
+    return min(max(x, 0.0), 1.0)
+
+
+@inline
+def ease(x: Value) -> Value:
+    """A smooth step from 0 at -1 to 1 at 1."""
+    x = min(max(x, -1.0), 1.0)
+    return 0.5 + x * (0.75 - 0.25 * x * x)
