@@ -5,8 +5,8 @@ sequence of targets. Each log weight is ``log new target - log old target - log 
 product of the stages' mean weights estimates the last target's normalising constant. Importance
 sampling is the case of one stage.
 
-Many populations advance together: ``runs`` independent ones for each of several problems. Weights
-have shape ``[populations, K]`` and are float64 throughout.
+Many populations advance together: ``runs`` independent ones for each of several problems. Log weights
+have shape ``[populations, K]``. They, the cumulative sums and the evidence are float64.
 """
 
 import math
@@ -42,7 +42,7 @@ class Stages(ABC):
         """Name the site that gave this population zero or undefined weights."""
 
     def observe(self, weights: Tensor, totals: Tensor) -> None:  # noqa: B027
-        """See the particles' weights, and each population's sum, before any resampling."""
+        """See the weights, the largest of which is 1, and each population's sum of them."""
 
     def move(self) -> None:  # noqa: B027
         """Apply a Markov kernel that leaves the current target invariant."""
@@ -107,10 +107,13 @@ def effective_size(log_weights: Tensor) -> Tensor:
 
 def run(stages: Stages, plan: Plan) -> Outcome:
     """Take the particles through every stage."""
+    # Once it has freed one large block, glibc keeps smaller ones instead of unmapping each.
+    # Page faults otherwise take half of the time.
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
     count, scheme = plan.particles, SCHEMES[plan.resampling]
     log_weights = torch.zeros(plan.shape, dtype=torch.float64, device=plan.device)
     rows = torch.arange(plan.total, device=plan.device).view(plan.shape)
-    ancestors = rows.flatten()
+    ancestors, firsts = rows.flatten(), rows[:, :1]
     # Per-population bookkeeping stays in Python, where it costs less than a tensor call.
     before = [math.log(count)] * plan.populations
     active, dead = [True] * plan.populations, [False] * plan.populations
@@ -124,7 +127,7 @@ def run(stages: Stages, plan: Plan) -> Outcome:
             _bury(stages, plan, offsets, dead, len(sizes))
             log_weights[peaks[:, 0].isinf()] = 0.0
             peaks = peaks.nan_to_num(neginf=0.0)
-        weights = log_weights.sub_(peaks).exp()
+        weights = log_weights.sub_(peaks).float().exp_()
         totals = weights.sum(-1)
         sums, norms = totals.tolist(), torch.linalg.vector_norm(weights, dim=-1).tolist()
         stages.observe(weights, totals)
@@ -137,13 +140,16 @@ def run(stages: Stages, plan: Plan) -> Outcome:
         low = [on and size < stages.threshold * count for on, size in zip(active, sizes[-1])]
         before = [math.log(count) if reset else value for reset, value in zip(low, after)]
         if any(low):
-            chosen = slice(None) if all(low) else torch.tensor(low, device=plan.device)
-            parents = scheme(weights[chosen]).add_(rows[chosen, :1])
-            if not all(low):
-                parents = rows.index_put((chosen,), parents)  # type: ignore[arg-type]
-            log_weights[chosen] = 0.0
-            ancestors = ancestors.index_select(0, parents.flatten())
-            stages.resample(parents.flatten())
+            if all(low):
+                parents = scheme(weights) if len(low) == 1 else scheme(weights).add_(firsts)
+                log_weights.zero_()
+            else:
+                chosen = torch.tensor(low, device=plan.device).nonzero()[:, 0]
+                parents = rows.index_copy(0, chosen, scheme(weights[chosen]).add_(firsts[chosen]))
+                log_weights.index_fill_(0, chosen, 0.0)
+            parents = parents.flatten()
+            ancestors = ancestors.index_select(0, parents)
+            stages.resample(parents)
         if any(active):
             stages.move()
 

@@ -14,18 +14,18 @@ from torch import Tensor
 
 from inference import engine
 from inference.engine import Plan
+from inference.glides import FreeSpace, Hamiltonian, Jump, Leap, Shape, Walk
 from inference.guided import PRIOR, PROPOSAL, guided
-from inference.kernels import Entangled, FreeSpace, Glide, Redraw, Swarm
+from inference.kernels import Entangled, Redraw, Swarm
 from inference.posterior import Calibration, Posterior
 from inference.tempering import Tempering, calibrated_outcome
 from programs.context import as_tensor
-from programs.sites import innermost
+from programs.sites import Site, elementwise_support, innermost
 from programs.vectorized import Vectorized, total
 
 Move = Callable[[Swarm, Tensor], tuple[Swarm, Tensor]]
 
 _MOST_ROUNDS = 12
-_MOST_LEAPS = 10
 
 
 class _Masks(Messenger):
@@ -104,10 +104,11 @@ class ModelTempering(Tempering):
         self.program, self.space = program, FreeSpace(program)
         self.swarm = Swarm.of(program.sample(plan.total))
         self.replaying, self.script = script is not None, script or []
-        self.step, self.smooth = 0.7, True
-        self.redraws = [
-            Redraw(program, s, 1.0, s.fn.batch_shape.numel() > 1) for s in self.space.others
-        ]
+        self.step, self.stride, self.jump_rate, self.smooth = 0.7, 0.5, 0.0, True
+        self.redraws = []
+        for site in self.space.others:
+            move = Redraw(program, site, separately=site.fn.batch_shape.numel() > 1)
+            self.redraws += [move, replace(move, stride=3.0)] if _is_wide(site) else [move]
         self.stuck = False
 
     def log_ratio(self) -> Tensor:
@@ -122,7 +123,8 @@ class ModelTempering(Tempering):
         self._rates: list[Tensor] = []
         if self.replaying:
             for move in self.script[len(self.betas) - 1]:
-                self._apply(move)
+                with suppress(Entangled):
+                    self._apply(move)
         else:
             self.script.append([])
             self._tune_and_move()
@@ -140,51 +142,58 @@ class ModelTempering(Tempering):
 
     def _tune_and_move(self) -> None:
         """Move until the particles have forgotten most of where they started."""
-        start = self._coordinates()
-        glide = None
-        if self.space.parts:
-            glide = Glide.fit(self.program, self.space, self._moving, self.step)
-        for _ in range(_MOST_ROUNDS):
-            if glide is not None:
-                self._glide(glide)
+        start, first = self._coordinates(), self._moving.log_likelihood
+        shape = Shape.fit(self.space.release(self._moving.values)) if self.space.parts else None
+        for turn in range(_MOST_ROUNDS):
+            if shape is not None:
+                self._glide(shape, turn)
             self.redraws = [self._redraw(move) for move in self.redraws]
             memory = _correlation(start, self._coordinates())
-            if memory.mean() < 0.3 and memory.max() < 0.6:
+            # The likelihood is what the next weights are made of, and is often the slowest to mix.
+            fit = float(_correlation(first[:, None], self._moving.log_likelihood[:, None]))
+            if memory.mean() < 0.3 and memory.max() < 0.6 and fit < 0.45:
                 return
-        self.stuck |= bool(memory.mean() > 0.9)
+        # Particles that stay in their own modes, but mix within them, are as they should be.
+        self.stuck |= bool(memory.mean() > 0.9 and fit > 0.9)
 
     def _coordinates(self) -> Tensor:
         values = self._moving.values
         free = [self.space.release(values)] if self.space.parts else []
-        return torch.cat(
-            [values[:, :0], *free, *(values[:, s.columns] for s in self.space.others)], 1
-        )
+        others = [values[:, site.columns] for site in self.space.others]
+        return torch.cat([values[:, :0], *free, *others], 1)
 
-    def _glide(self, glide: Glide) -> None:
+    def _glide(self, shape: Shape, turn: int) -> None:
+        """A jump is the cheapest move and the longest, so the rest wait until jumps fail."""
+        if turn == 0 or self.jump_rate > 0.02:
+            self.jump_rate = self._apply(Jump(self.space, shape))
+        if self.jump_rate > 0.4 and turn < 4:
+            return
         self.smooth &= not self.program.mappers["score"].loops
         if self.smooth:
-            leaps = min(math.ceil(1.5 / self.step), _MOST_LEAPS)
             try:
-                rate = self._apply(glide.using(self.step, leaps))
+                rate = self._apply(Hamiltonian(self.space, shape, self.step))
             except (RuntimeError, NotImplementedError):  # the model has no gradient
                 self.smooth = False
             else:
                 self.step = min(self.step * math.exp(1.5 * (rate - 0.75)), 1.3)
-        else:
-            self.step *= math.exp(2 * (self._apply(glide.using(self.step, 0)) - 0.3))
-        if not self.smooth or len(glide.centre) <= 30:
-            self._apply(glide.using(self.step, -1))  # this is what crosses between modes
+        # A model that steps or kinks has gradients, but they mislead.
+        if not self.smooth or turn > 2:
+            rate = self._apply(Walk(self.space, shape, self.stride))
+            self.stride = min(self.stride * math.exp(2 * (rate - 0.3)), 2.0)
+            self._apply(Leap(self.space, shape))
 
     def _redraw(self, move: Redraw) -> Redraw:
+        """Apply the move, and return it tuned to how often it was accepted."""
         elements = move.site.fn.batch_shape.numel()
-        if move.separately:
-            with suppress(Entangled):
-                self._apply(move)
-                return move
-            move = replace(move, separately=False, share=1 / elements)
         for _ in range(min(math.ceil(1 / move.share), 32)):
-            share = move.share * math.exp(self._apply(move) - 0.35)
-            move = replace(move, share=min(max(share, 1 / elements), 1.0))
+            try:
+                change = math.exp(self._apply(move) - 0.35)
+            except Entangled:
+                return self._redraw(replace(move, separately=False, share=1 / elements))
+            if move.stride is not None:
+                move = replace(move, stride=max(move.stride * change**2, 0.5))
+            elif not move.separately:
+                move = replace(move, share=min(max(move.share * change, 1 / elements), 1.0))
         return move
 
     def blame(self, population: int) -> str:
@@ -212,6 +221,13 @@ class ModelTempering(Tempering):
         if self.stuck:
             warnings.append("the moves could not mix the particles")
         return Posterior(values, outcome[:], history, dims, layout.labels, warnings=warnings)
+
+
+def _is_wide(site: Site) -> bool:
+    """Whether the site holds integers with too many values for the prior to propose well."""
+    support = elementwise_support(site.fn)
+    ordered = hasattr(support, "lower_bound") and site.discrete and not site.labels
+    return ordered and bool((torch.as_tensor(getattr(support, "upper_bound", math.inf)) > 20).any())
 
 
 def _dims(message: dict[str, Any]) -> list[str]:

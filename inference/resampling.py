@@ -14,14 +14,17 @@ Scheme = Callable[[Tensor], Tensor]
 
 def _cumulative(weights: Tensor) -> Tensor:
     """Ends at exactly 1, so that no index runs off the end."""
-    total = weights.double().cumsum(-1)
+    total = weights.cumsum(-1, dtype=torch.float64)
     return total.div_(total[:, -1:].clone())
 
 
 def _from_ends(ends: Tensor) -> Tensor:
-    """The ancestors, given the running total of each particle's copies."""
-    marks = ends.new_zeros(len(ends), ends.shape[1] + 1)
-    return marks.scatter_add_(1, ends, ends.new_ones(1).expand_as(ends))[:, :-1].cumsum(-1)
+    """The ancestors, given the running total of each particle's copies, which ends at K or K+1."""
+    runs, count = ends.shape
+    if runs > 1:
+        ends = ends + torch.arange(runs, device=ends.device)[:, None] * (count + 2)
+    marks = ends.flatten().bincount(minlength=runs * (count + 2))
+    return marks.view(runs, -1)[:, :count].cumsum(-1)
 
 
 def systematic(weights: Tensor, count: int | None = None) -> Tensor:
@@ -30,8 +33,9 @@ def systematic(weights: Tensor, count: int | None = None) -> Tensor:
     if count is not None:
         comb = (torch.arange(count, device=weights.device) + offset) / count
         return torch.searchsorted(_cumulative(weights), comb, right=True)
-    count = weights.shape[1]
-    return _from_ends(_cumulative(weights).mul_(count).add_(offset).long().clamp_(max=count))
+    total = weights.cumsum(-1, dtype=torch.float64)
+    scale = weights.shape[1] * (1 + 1e-15) / total[:, -1:]  # rounding must not end below K
+    return _from_ends(total.mul_(scale).add_(offset).int())
 
 
 def stratified(weights: Tensor) -> Tensor:

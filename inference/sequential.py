@@ -4,6 +4,7 @@
 its own steps. The prior proposes what the guide leaves out.
 """
 
+import math
 from functools import partial
 from typing import Any
 
@@ -36,12 +37,13 @@ class Filter(Stages):
         self.args, self.kwargs = args, kwargs
         self.arguments = step_arguments(observations, plan.device)
         self.upcoming = next(self.arguments, None)
-        self.means: dict[str, list[Tensor]] | None = None
+        self.sums: dict[str, list[Tensor]] | None = None
+        self.totals: list[Tensor] = []
 
     def reweight(self, log_weights: Tensor) -> Tensor:
-        if self.means is None:
+        if self.sums is None:
             with_nesting(self._begin, partial(Weigher, self.plan.total), self.model, self.guide)
-            self.means = {key: [] for key in self.state}
+            self.sums = {key: [] for key in self.state}
         else:
             self.weigher.terms.clear()
             self.weigher.observed.clear()
@@ -60,11 +62,11 @@ class Filter(Stages):
             self.weigher.call(self.model, self.guide, "step", self.state, *self.upcoming)
 
     def observe(self, weights: Tensor, totals: Tensor) -> None:
-        assert self.means is not None
-        self.means = {key: means for key, means in self.means.items() if key in self.state}
-        shares = weights.div(totals[:, None]).view(-1)
-        for key, means in self.means.items():
-            means.append(_mean(shares, self.state[key]))
+        assert self.sums is not None
+        self.sums = {key: sums for key, sums in self.sums.items() if key in self.state}
+        self.totals.append(totals)
+        for key, sums in self.sums.items():
+            sums.append(_weighted_sums(weights, self.state[key]))
 
     def unfinished(self) -> bool:
         return self.upcoming is not None
@@ -79,17 +81,26 @@ class Filter(Stages):
     def run(self) -> Posterior:
         with default_device(self.plan.device), pyro.validation_enabled(False):
             outcome = engine.run(self, self.plan)
-        filtered = {
-            str(key): torch.stack(means).cpu() / self.plan.runs
-            for key, means in (self.means or {}).items()
-            if all(mean.shape == means[0].shape for mean in means)
-        }
+        # A run counts until it loses its particles.
+        alive = (outcome.log_increments.cumsum(1) > -torch.inf).T[..., None]
+        totals, filtered = torch.stack(self.totals)[..., None], {}
+        for key, sums in (self.sums or {}).items():
+            if all(each.shape == sums[0].shape for each in sums):
+                means = (torch.stack(sums)[:, :, 0] / totals).where(alive, 0.0).sum(1) / alive.sum(
+                    1
+                )
+                filtered[str(key)] = means.view(len(sums), *self.state[key].shape[1:]).cpu()
         values = {str(k): v.cpu().unflatten(0, self.plan.shape) for k, v in self.state.items()}
         return Posterior(values, outcome[:], filtered=filtered, sequential=True)
 
 
-def _mean(shares: Tensor, value: Tensor) -> Tensor:
-    if not value.is_floating_point():
-        value = value.float()
-    shares = shares.to(value.dtype)
-    return shares @ value if value.ndim < 3 else torch.tensordot(shares, value, 1)
+def _weighted_sums(weights: Tensor, value: Tensor) -> Tensor:
+    """``[runs, 1, elements]``."""
+    value = value.reshape(*weights.shape, value.numel() // weights.numel())
+    if value.dtype != weights.dtype:
+        value = value if value.dtype == torch.float64 else value.float()
+        weights = weights.to(value.dtype)
+    sums = torch.bmm(weights.unsqueeze(1), value)
+    if math.isnan(sums.sum()):  # a particle without weight may hold anything
+        return torch.bmm(weights.unsqueeze(1), value.where(weights[..., None] > 0, 0.0))
+    return sums

@@ -135,7 +135,11 @@ class Weigher(Messenger):
 
     def choose(self, name: str, fn: Any) -> Tensor:
         """Each particle's value at a latent site."""
-        value = fn.sample()
+        if type(fn) is dist.Normal:  # torch.normal makes three more passes over the particles
+            value = torch.randn_like(fn.loc, memory_format=torch.contiguous_format)
+            torch.addcmul(fn.loc, value, fn.scale, out=value)
+        else:
+            value = fn.sample()
         if self.proposing:
             self.proposed[name] = value
             self.add(name, -log_density(fn, value, masked=False)[0])
