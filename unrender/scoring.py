@@ -33,12 +33,13 @@ def label_names(predicted: Sequence[Objects], truth: Sequence[Objects]) -> list[
 
     ours, names = kinds(predicted), []
     for name, types in kinds(truth).items():
-        if str in types and ours and name not in ours:
+        if types == {str} and ours and name not in ours:
             raise ValueError(f"the true objects have the label {name!r}, and the predicted do not")
         whole = name in ours and types | ours[name] <= {int, bool}
-        if name != "confidence" and (str in types or whole):
+        text = str in types and float not in types
+        if name != "confidence" and (text or whole):
             names.append(name)
-    return names
+    return sorted(names)
 
 
 def _point(each: Object, keys: Sequence[str]) -> Sequence[float] | None:

@@ -65,6 +65,8 @@ def test_an_image_that_failed_counts_as_missed(evaluate):
         ([scene("a.png"), scene("a.png")], "same image"),
         ([scene("a.png", BALL | {"position": ["1", "2"]})], "not a list of numbers"),
         ([scene("a.png", BALL | {"confidence": float("nan")})], "confidence nan"),
+        ([scene("a.png", BALL | {"shape": "Ball "})], "is spelt 'Ball ' elsewhere"),
+        ([scene("a.png", BALL, BALL | {"shape": None})], "has no 'shape'"),
         ([scene("a.png", {"shape": "ball"})], "need a 'position'"),
         ([scene("a.png", {"position": [1, 2]})], "label 'shape'"),
     ],

@@ -64,4 +64,6 @@ def register(subparsers: Any) -> None:
         metavar="D",
         help="distances (default: inf 8 4 2 1 in pixels, or inf 1 0.5 0.25 0.125 0.0625)",
     )
+    text = "take labels such as 'a' and 'A' as different, and not as a slip"
+    evaluate.add_argument("--exact-labels", action="store_true", help=text)
     evaluate.add_argument("--json", action="store_true", help="print the scores as JSON")

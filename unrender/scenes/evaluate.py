@@ -5,7 +5,7 @@ import json
 import sys
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -20,9 +20,12 @@ def run(options: argparse.Namespace) -> None:
     if not scenes:
         raise ValueError(f"{options.predicted} has no scenes")
     predicted = [scene["objects"] for scene in scenes]
-    truth = [scene["objects"] for scene in _pair(scenes, true_scenes, options.true)]
+    paired = _pair(scenes, true_scenes, options.true)
+    truth = [scene["objects"] for scene in paired]
 
     labels = scoring.label_names(predicted, truth)
+    for label in () if options.exact_labels else labels:
+        _check_spelling(label, {options.predicted: scenes, options.true: paired})
     in_pixels = all(_in_pixels(each) for objects in truth for each in objects)
     usual = scoring.PIXEL_THRESHOLDS if in_pixels else scoring.WORLD_THRESHOLDS
     precisions = scoring.average_precision(predicted, truth, options.thresholds or usual, labels)
@@ -45,6 +48,22 @@ def run(options: argparse.Namespace) -> None:
         left_out = f"{scores['images_left_out']} of the {len(true_scenes)} true scenes"
         print(f"unrender: {left_out} have no prediction, and are not scored", file=sys.stderr)
     print(json.dumps(scores) if options.json else _table(scores))
+
+
+def _check_spelling(label: str, files: Mapping[Path, Sequence[Entry]]) -> None:
+    """Refuse a label that is missing or spelt in two ways, either of which would score as wrong."""
+    spellings: dict[str, str] = {}
+    for path, scenes in files.items():
+        for scene, each in ((scene, each) for scene in scenes for each in scene["objects"]):
+            value, place = each.get(label), f"{path}, {scene['image_filename']}"
+            if value is None or value == "":
+                raise ValueError(f"{place}: an object has no {label!r}")
+            folded = unicodedata.normalize("NFKC", str(value)).casefold().strip().removesuffix(".")
+            if (first := spellings.setdefault(folded, str(value))) != str(value):
+                raise ValueError(
+                    f"{place}: the {label} {value!r} is spelt {first!r} elsewhere. "
+                    "Correct one, or pass --exact-labels if they are different labels."
+                )
 
 
 def _in_pixels(true: Entry) -> bool:
