@@ -7,6 +7,7 @@ An object is a dict, as in ``scenes.json``, and a scene is a list of them::
 """
 
 import math
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -42,6 +43,11 @@ def label_names(predicted: Sequence[Objects], truth: Sequence[Objects]) -> list[
     return sorted(names)
 
 
+def spelling(label: Any) -> str:
+    """A label as text, whichever way its accents are encoded."""
+    return unicodedata.normalize("NFC", str(label))
+
+
 def _point(each: Object, keys: Sequence[str]) -> Sequence[float] | None:
     for key in keys:
         if key in each:
@@ -64,9 +70,9 @@ def distances(predicted: Objects, truth: Objects, labels: Sequence[str]) -> np.n
     table = np.full((len(predicted), len(truth)), math.inf)
     alike: dict[tuple[str, ...], list[int]] = {}
     for column, true in enumerate(truth):
-        alike.setdefault(tuple(str(true.get(name)) for name in labels), []).append(column)
+        alike.setdefault(tuple(spelling(true.get(name)) for name in labels), []).append(column)
     for row, each in enumerate(predicted):
-        for column in alike.get(tuple(str(each.get(name)) for name in labels), ()):
+        for column in alike.get(tuple(spelling(each.get(name)) for name in labels), ()):
             table[row, column] = _distance(each, truth[column])
     return table
 

@@ -62,3 +62,10 @@ def test_a_pages_links_lead_somewhere(page):
 def test_the_index_lists_every_page():
     index = (ROOT / "docs/README.md").read_text("utf-8")
     assert not [p.name for p in PAGES if p.name != "README.md" and f"({p.name})" not in index]
+
+
+def test_the_command_lines_walk_through_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    lines = [words for words in commands(ROOT / "docs/command-line.md") if words[0] == "unrender"]
+    assert lines
+    assert [cli.main(words[1:]) for words in lines] == [0] * len(lines)

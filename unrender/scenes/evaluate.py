@@ -54,12 +54,13 @@ def _check_spelling(label: str, files: Mapping[Path, Sequence[Entry]]) -> None:
     """Refuse a label that is missing or spelt in two ways, either of which would score as wrong."""
     spellings: dict[str, str] = {}
     for path, scenes in files.items():
-        for scene, each in ((scene, each) for scene in scenes for each in scene["objects"]):
-            value, place = each.get(label), f"{path}, {scene['image_filename']}"
+        for name, each in ((s["image_filename"], o) for s in scenes for o in s["objects"]):
+            value, place = each.get(label), f"{path}, {name}"
             if value is None or value == "":
                 raise ValueError(f"{place}: an object has no {label!r}")
-            folded = unicodedata.normalize("NFKC", str(value)).casefold().strip().removesuffix(".")
-            if (first := spellings.setdefault(folded, str(value))) != str(value):
+            value = scoring.spelling(value)
+            folded = unicodedata.normalize("NFKC", value).casefold().strip().removesuffix(".")
+            if (first := spellings.setdefault(folded, value)) != value:
                 raise ValueError(
                     f"{place}: the {label} {value!r} is spelt {first!r} elsewhere. "
                     "Correct one, or pass --exact-labels if they are different labels."
@@ -74,7 +75,7 @@ def _in_pixels(true: Entry) -> bool:
 
 def _parts(scene: Entry) -> tuple[str, ...]:
     """A name's folders and file, whichever system wrote it."""
-    return PureWindowsPath(unicodedata.normalize("NFC", scene["image_filename"])).parts
+    return PureWindowsPath(scoring.spelling(scene["image_filename"])).parts
 
 
 def _pair(scenes: Sequence[Entry], truth: Sequence[Entry], path: Path) -> list[Entry]:

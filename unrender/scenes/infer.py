@@ -44,7 +44,7 @@ class Explainer:
             try:
                 images[each.name] = observe(scene, each.path)
             except (ValueError, OSError) as error:
-                done.errors[each.name] = str(error)
+                done.errors[each.name] = str(error).replace(f"read {each.path}:", "be read:")
         posteriors = self._infer(scene, list(images.values())) if images else []
         for name, posterior in zip(images, posteriors, strict=True):
             if isinstance(posterior, Exception):
