@@ -1,7 +1,7 @@
 """SA-MESH, the ICSA paper's backbone: slot attention as optimal transport.
 
 Attention is a Sinkhorn plan between slots and image locations. MESH first nudges the costs to
-lower that plan's entropy, which breaks ties between identical objects. A slot's position is its
+lower that plan's entropy, which breaks ties between identical objects. A slot's anchor is its
 attention mask's centre of mass, and slots are matched to objects for the loss.
 
 The slots' random start is drawn once for each image and then held fixed, so the proposal that they
@@ -9,6 +9,7 @@ give has an exact density.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,108 +19,125 @@ from guides.backbone import Backbone, Block, Slots, Targets, low_precision
 from guides.heads import Heads
 
 _STRIDE = 8
+_PULL = 0.25  # nats for each pixel between a mask's centre and its object
 
 
-def sinkhorn(cost: Tensor, slots: Tensor, places: Tensor, iterations: int = 5) -> Tensor:
-    """The plan ``[B, S, P]`` with row sums ``slots`` and column sums ``places``."""
+def sinkhorn(
+    cost: Tensor, slots: Tensor, places: Tensor, scale: Tensor | None = None, iterations: int = 5
+) -> tuple[Tensor, Tensor]:
+    """The plan ``[B, S, P]`` with row sums ``slots`` and column sums ``places``, and the columns'
+    scale, from which a call with similar costs can start."""
     kernel = (-cost).softmax(1) + 1e-8
-    scale = torch.ones_like(places)
+    scale = places if scale is None else scale
     for _ in range(iterations):
-        rows = slots / (kernel @ scale[..., None])[..., 0]
-        scale = places / (rows[:, None] @ kernel)[:, 0]
-    return rows[..., None] * kernel * scale[:, None]
+        rows = slots / (kernel * scale[:, None]).sum(2)
+        scale = places / (kernel * rows[..., None]).sum(1)
+    return rows[..., None] * kernel * scale[:, None], scale
 
 
 def mesh(cost: Tensor, slots: Tensor, places: Tensor, steps: int = 4, rate: float = 5.0) -> Tensor:
-    """Equation 4: costs near ``cost`` whose plan has less entropy. Gradients pass straight through."""
-    moved = cost.detach() + 1e-3 * torch.randn_like(cost)
+    """Equations 4 and 5: the plan of costs near ``cost`` that give it less entropy.
+
+    The costs take normalised gradient steps from a noisy start, which gradients pass straight by.
+    """
+    moved, scale = cost.detach() + 1e-3 * torch.rand_like(cost), None
     for _ in range(steps):
         with torch.enable_grad():
             moved.requires_grad_()
-            plan = sinkhorn(moved, slots.detach(), places.detach())
-            (gradient,) = torch.autograd.grad(-(plan * (plan + 1e-20).log()).sum(), moved)
-        moved = moved.detach() - rate * gradient / (gradient.norm(dim=(1, 2), keepdim=True) + 1e-20)
-    return cost + (moved - cost).detach()
+            plan, scale = sinkhorn(moved, slots.detach(), places.detach(), scale, 2)
+        slope = -1 - (plan.detach() + 1e-20).log()  # of the entropy
+        (gradient,) = torch.autograd.grad(plan, moved, slope)
+        norm = torch.linalg.vector_norm(gradient, dim=(1, 2), keepdim=True)
+        moved, scale = moved.detach() - rate / (norm + 1e-20) * gradient, scale.detach()
+    return sinkhorn(cost + (moved - cost).detach(), slots, places, scale)[0]
+
+
+def assign(cost: Tensor, counts: Tensor) -> Tensor:
+    """The cheapest distinct slots for each scene's objects, from costs ``[objects, S]``."""
+    from scipy.optimize import linear_sum_assignment
+
+    scenes = cost.detach().nan_to_num().cpu().split(counts.tolist())
+    slots = [slot for each in scenes for slot in linear_sum_assignment(each.numpy())[1].tolist()]
+    return counts.new_tensor(slots)
+
+
+class Attended(NamedTuple):
+    slots: Tensor  #: ``[B, S, F]``
+    logits: Tensor  #: ``[B, S]``: of holding an object
+    centres: Tensor  #: ``[B, S, 2]``: of the attention masks, in pixels
+    summary: Tensor  #: ``[B, F]``
 
 
 class SlotAttention(Backbone):
     """
     Args:
-        slots: How many, in training. In use there are at least one more than ``max_objects``.
-        discriminative: Train as the paper's baseline does: by a matched regression of positions and
-            labels, with no proposal density to speak of.
+        slots: How many, in training. In use there is at least one more than ``max_objects``.
+        width: Features for each slot and each 8×8 place.
+        iterations: Rounds of attention.
     """
 
-    def __init__(
-        self, channels: int, slots: int, width: int = 64, iterations: int = 3, discriminative: bool = False
-    ) -> None:
+    def __init__(self, channels: int, slots: int, width: int = 64, iterations: int = 3) -> None:
         super().__init__()
         self.features, self.slots, self.iterations = width, slots, iterations
-        self.discriminative = discriminative
         self.encoder = nn.Sequential(
-            Block(channels, width // 2, 4, 4), Block(width // 2, width, 4, 2), Block(width, width), Block(width, width)
+            Block(channels, width // 2, 4, 4), Block(width // 2, width, 4, 2), Block(width, width)
         )
         self.position = nn.Linear(2, width)
-        self.inputs = nn.Sequential(nn.LayerNorm(width), _mlp(width), nn.LayerNorm(width))
-        self.keys, self.values, self.queries = (nn.Linear(width, width, bias=False) for _ in range(3))
-        self.start = nn.Parameter(torch.stack([torch.zeros(width), torch.zeros(width)]))
-        self.place_mass, self.slot_mass = nn.Linear(width, 1, bias=False), nn.Linear(width, 1, bias=False)
+        self.inputs = nn.Sequential(nn.Linear(width, width), nn.ReLU())
+        self.keys, self.values, self.queries = (nn.Linear(width, width) for _ in range(3))
+        self.start = nn.Parameter(torch.zeros(2, width))  # the mean and log sd of a new slot
+        self.place_mass = nn.Linear(width, 1, bias=False)
+        self.slot_mass = nn.Linear(width, 1, bias=False)
         self.norm = nn.LayerNorm(width)
         self.update = nn.GRUCell(width, width)
-        self.refine = nn.Sequential(nn.LayerNorm(width), _mlp(width))
-        self.presence = nn.Sequential(_mlp(width), nn.ReLU(), nn.Linear(width, 1))
+        self.refine = nn.Sequential(nn.LayerNorm(width), _mlp(width, width))
+        self.presence = _mlp(width, 1)
 
-    def _attend(self, images: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Slots, their presence logits and positions, and the image's mean features."""
-        images = functional.pad(images, (0, -images.shape[-1] % _STRIDE, 0, -images.shape[-2] % _STRIDE))
+    def forward(self, images: Tensor, count: int) -> Attended:
+        height, width = images.shape[-2:]
+        images = functional.pad(images, (0, -width % _STRIDE, 0, -height % _STRIDE))
         with low_precision(images.device, self.training):
             grid = self.encoder(images.contiguous(memory_format=torch.channels_last))
-            axes = [(torch.arange(n, device=grid.device) + 0.5) * _STRIDE for n in grid.shape[:1:-1]]
-            centres = torch.stack(torch.meshgrid(*axes, indexing="xy"), -1).flatten(0, 1)
-            inputs = grid.permute(0, 2, 3, 1).flatten(1, 2) + self.position(centres / centres[-1] * 4 - 2)
-            inputs = self.inputs(inputs)
-            keys, values = self.keys(inputs).float(), self.values(inputs).float()
-            places = self.place_mass(inputs)[..., 0].float().softmax(-1) * count + 1e-8
+        axes = [(torch.arange(n, device=grid.device) + 0.5) * _STRIDE for n in grid.shape[:1:-1]]
+        pixels = torch.stack(torch.meshgrid(*axes, indexing="xy"), -1).flatten(0, 1)
+        spots = pixels / pixels[-1] * 2 - 1
+        seen = grid.permute(0, 2, 3, 1).flatten(1, 2).float()
+        inputs = seen + self.inputs(seen + self.position(2 * spots))
+        keys, values = self.keys(inputs) + self.position(4 * spots), self.values(inputs)
+        places = self.place_mass(seen)[..., 0].softmax(-1) * count + 1e-8
         noise = torch.randn(len(images), count, self.features, device=images.device)
         slots = self.start[0] + self.start[1].exp() * noise
         for _ in range(self.iterations):
             normed = self.norm(slots)
             masses = self.slot_mass(normed)[..., 0].softmax(-1) * count + 1e-8
-            queries = self.queries(normed)
             # Squared distance, less the terms that depend on one side only, which no plan sees.
-            cost = -(queries @ keys.mT) / math.sqrt(self.features)
-            plan = sinkhorn(mesh(cost, masses, places), masses, places)
+            cost = (self.queries(normed) / -math.sqrt(self.features)) @ keys.mT
+            plan = mesh(cost, masses, places)
             slots = self.update((plan @ values).flatten(0, 1), slots.flatten(0, 1)).view_as(slots)
             slots = slots + self.refine(slots)
-        positions = plan @ centres / plan.sum(-1, keepdim=True)
-        return slots, self.presence(slots)[..., 0], positions, inputs.float().mean(1)
+        centres = plan @ pixels / plan.sum(-1, keepdim=True)
+        return Attended(slots, self.presence(slots)[..., 0], centres, inputs.mean(1))
 
     def loss(self, images: Tensor, targets: Targets, heads: Heads) -> tuple[Tensor, Tensor]:
-        from scipy.optimize import linear_sum_assignment
-
-        slots, logits, positions, summary = self._attend(images, self.slots)
+        slots, logits, centres, summary = self(images, self.slots)
         rows, objects = targets.present.nonzero(as_tuple=True)
+        values, pixels = targets.values[rows, objects], targets.pixels[rows, objects]
 
-        def cost(features: Tensor, anchors: Tensor, logit: Tensor, values: Tensor, pixels: Tensor) -> Tensor:
+        def cost(chosen: tuple[Tensor, ...], values: Tensor, pixels: Tensor) -> Tensor:
             """What giving an object to a slot adds to the loss of leaving the slot empty."""
-            distance = functional.smooth_l1_loss(*torch.broadcast_tensors(anchors, pixels), reduction="none")
-            # The baseline regresses positions; its heads are asked for no offset from them.
-            origin = pixels.expand_as(anchors) if self.discriminative else anchors.detach()
-            return distance.sum(-1) / 4 - heads.log_prob(features, targets.relative(values, origin)) - logit
+            distance = ((centres[chosen] - pixels).square().sum(-1) + 0.25).sqrt()
+            offsets = targets.relative(values, centres[chosen].detach())
+            return _PULL * distance - heads.log_prob(slots[chosen], offsets) - logits[chosen]
 
-        truth = targets.values[rows, objects], targets.pixels[rows, objects]
         with torch.no_grad():
-            costs = cost(slots[rows], positions[rows], logits[rows], *(t[:, None] for t in truth))
-        scenes = costs.cpu().split(targets.present.sum(1).tolist())
-        chosen = [slot for each in scenes for slot in linear_sum_assignment(each.numpy())[1].tolist()]
-        matched = (rows, rows.new_tensor(chosen))
-        loss = cost(slots[matched], positions[matched], logits[matched], *truth).sum()
-        return loss + functional.softplus(logits).sum(), summary
+            costs = cost((rows,), values[:, None], pixels[:, None])
+        matched = rows, assign(costs, targets.present.sum(1))
+        return cost(matched, values, pixels).sum() + functional.softplus(logits).sum(), summary
 
     def propose(self, images: Tensor, heads: Heads, location: list[int], most: int) -> Slots:
-        slots, logits, positions, summary = self._attend(images, max(self.slots, most + 1))
-        return Slots(logits.sigmoid(), slots, positions, heads.draw(slots, greedy=True), summary)
+        slots, logits, centres, summary = self(images, max(self.slots, most + 1))
+        return Slots(logits.sigmoid(), slots, centres, heads.draw(slots, greedy=True), summary)
 
 
-def _mlp(width: int) -> nn.Module:
-    return nn.Sequential(nn.Linear(width, 2 * width), nn.ReLU(), nn.Linear(2 * width, width))
+def _mlp(inputs: int, outputs: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(inputs, 2 * inputs), nn.ReLU(), nn.Linear(2 * inputs, outputs))

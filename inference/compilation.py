@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from guides import storage
 from guides.guide import Guide
+from inference.muon import Muon
 from inference.training import rank_and_size, train
 from programs.batch import Scenes
 from programs.context import Device, derive_seed, resolve_device, seeded
@@ -18,6 +19,7 @@ from programs.scene import Scene
 _BLOCK = 32  # steps whose scenes are drawn together, since one large draw is the cheaper
 _PIXELS = 2**19  # in one step's images
 _STEPS = 1500
+_RATES = {"cells": (0.02, 6e-3), "sa-mesh": (0.01, 4e-3)}  # Muon's and AdamW's
 
 
 def compile(
@@ -75,12 +77,6 @@ def compile(
             images = scene.observe(scenes)
         return guide.loss(prior, scenes, images)
 
-    kernels = [value for name, value in guide.named_parameters() if name.endswith("kernel")]
-    others = [value for name, value in guide.named_parameters() if not name.endswith("kernel")]
-    optimizers = [
-        torch.optim.Muon(kernels, 0.02, weight_decay=0.02, momentum=0.9),
-        torch.optim.AdamW(others, 6e-3 if backbone == "cells" else 2e-3, (0.9, 0.98), fused=True),
-    ]
     if checkpoint is None and out is not None:
         checkpoint = f"{out}.checkpoint"
     with torch.enable_grad():
@@ -88,7 +84,7 @@ def compile(
         train(
             guide,
             loss,
-            optimizers,
+            optimizers(guide, backbone),
             steps=steps,
             seed=seed,
             job=guide.config,
@@ -103,3 +99,16 @@ def compile(
         if checkpoint is not None:
             Path(checkpoint).unlink()
     return guide
+
+
+def optimizers(network: nn.Module, backbone: str) -> list[torch.optim.Optimizer]:
+    """Muon for the backbone's hidden matrices, and AdamW for every other parameter."""
+    matrices, others = [], []
+    for name, value in network.named_parameters():
+        hidden = name.startswith("backbone.") and value.ndim == 2 and min(value.shape) > 8
+        (matrices if hidden or name.endswith("kernel") else others).append(value)
+    rates = _RATES[backbone]
+    return [
+        Muon(matrices, rates[0], weight_decay=0.02, momentum=0.9),
+        torch.optim.AdamW(others, rates[1], (0.9, 0.98), fused=True),
+    ]

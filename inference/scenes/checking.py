@@ -23,8 +23,9 @@ from programs.scene import Scene
 #: The most that the check rejects of images that the program itself made.
 FALSE_ALARMS = 0.01
 SIDES = (1, 3, 7, 15)
-# Compression and resizing shift flat colours a little, smear edges, and correlate the noise.
-_SHIFT, _SMEAR, _CORRELATION = 0.03, 0.4, 2.0
+# Compression and resizing shift flat colours a little, and bright ones more; they smear edges; and
+# they correlate the noise.
+_SHIFT, _TINT, _SMEAR, _CORRELATION = 0.03, 0.08, 0.3, 2.0
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,9 @@ def worst_misfit(
     rounding = observation.step / 2 or (ladder.rungs > 1) * ladder.lowest * math.sqrt(3)
     tolerance = max(scene.likelihood.tolerance, 1.001 * rounding)
     if observation.blurred:
-        tolerance = max(tolerance, _SHIFT + min(float(given.scale), 0.1))
+        # Smoothing spreads clipped noise into a haze. Only roughness shows that it was noise.
+        roughness = float((gap - gap.roll(2, -1)).abs().median())
+        tolerance = max(tolerance, _SHIFT + min(float(given.scale), 2 * roughness))
     if gap.abs().max() <= tolerance:
         return None
 
@@ -67,7 +70,8 @@ def worst_misfit(
     allowed = tolerance * seen
     if observation.blurred:
         sides, bound = sides[1:] or sides, _CORRELATION * bound
-        allowed = allowed.maximum(_SMEAR * _contrast(mean) * seen)
+        smear = _SHIFT + _TINT * mean.abs().amax(0) + _SMEAR * _contrast(mean)
+        allowed = allowed.maximum(smear * seen)
 
     tables = [_integral(planes) for planes in (scores * seen, seen, gap, allowed)]
     worst = None
@@ -88,7 +92,7 @@ def worst_misfit(
 def _contrast(mean: Tensor) -> Tensor:
     """``[1, H, W]``: the range of the rendering near each pixel, in its widest channel."""
     extremes = torch.stack([mean, -mean])
-    for size, padding in (((1, 5), (0, 2)), ((5, 1), (2, 0))):
+    for size, padding in (((1, 7), (0, 3)), ((7, 1), (3, 0))):
         extremes = functional.max_pool2d(extremes, size, 1, padding)
     return extremes.sum(0).amax(0, keepdim=True)
 

@@ -170,6 +170,7 @@ class ScenePosterior(Posterior):
 
     def _identities(self) -> Tensor:
         objects = self.particles.objects.where(self.particles.present[..., None], 0.0)
+        objects = take(objects, self.particles.paint_order())
         return torch.cat([super()._identities(), objects.view(*self.weights.shape, -1)], -1)
 
     def _is_continuous(self) -> bool:

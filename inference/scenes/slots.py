@@ -12,41 +12,40 @@ that sum the assignment ``a`` is part of the particle, and the target is extende
 
 ``r`` goes through the objects, and gives each a free slot or none in proportion to its odds under
 q. Where slots are distinct, that is q's own conditional, and the weight is that of the exact sum.
+A particle that ignores the guide draws its assignment from ``r``, which bounds every weight.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from guides.guide import Guide
 from inference.engine import Plan
 from inference.scenes.scoring import Scorer
 from programs.batch import Scenes, take
 
-_STRAYS = 0.02  # expected in a scene
 _ROWS = 2**14  # objects drawn at a time
+
+
+class Doubt(NamedTuple):
+    """How far a proposal distrusts its guide."""
+
+    full: float  #: the least probability that a slot holds an object
+    empty: float  #: the least probability that it does not
+    strays: float  #: the expected number of objects from the prior
+    sceptics: float  #: the share of particles that are drawn from the prior alone
 
 
 class SlotProposal:
     """Scenes whose first ``size`` slots are the guide's, likeliest first; any others hold strays.
 
-    Args:
-        guide: With ``None``, there is a slot for each possible object, and it draws from the prior.
-        floor: The least probability of a slot being full, and of its being empty.
-        sceptics: The share of particles that are drawn from the prior alone.
+    With no guide, there is a slot for each possible object, and it draws from the prior.
     """
 
-    def __init__(
-        self,
-        scorer: Scorer,
-        guide: Guide | None,
-        plan: Plan,
-        floor: tuple[float, float],
-        sceptics: float = 0.0,
-    ) -> None:
-        self.prior, self.guide, self.sceptics = scorer.prior, guide, sceptics
+    def __init__(self, scorer: Scorer, guide: Guide | None, plan: Plan, doubt: Doubt) -> None:
+        self.prior, self.guide, self.doubt = scorer.prior, guide, doubt
         images, most = len(scorer.pixels), self.prior.slots
         self.image = torch.arange(plan.total, device=plan.device) // (plan.total // images)
         presence = scorer.constant.new_full((images, most), 0.5)
@@ -56,7 +55,7 @@ class SlotProposal:
             slots.features, slots.anchors, slots.modes = (
                 take(values, order) for values in (slots.features, slots.anchors, slots.modes)
             )
-        presence = presence.clamp(floor[0], 1 - floor[1])
+        presence = presence.clamp(doubt.full, 1 - doubt.empty)
         # A guide that sees more than the scene allows must still propose some scenes that fit.
         spare = presence[:, int(self.prior.log_counts.isfinite().nonzero().max()) :]
         spare /= (2 * spare.sum(1, keepdim=True)).clamp(min=1)
@@ -65,13 +64,13 @@ class SlotProposal:
         # [n, total]: strays bring n objects to a total that the prior allows.
         totals = torch.arange(most + 1, device=plan.device)
         strays = totals - torch.arange(self.size + 1, device=plan.device)[:, None]
-        odds = strays * math.log(_STRAYS) - (strays.clamp(min=0) + 1).double().lgamma()
+        odds = strays * math.log(doubt.strays) - (strays.clamp(min=0) + 1).double().lgamma()
         self._totals = odds.masked_fill((strays < 0) | self.prior.log_counts.isinf(), -torch.inf)
 
     def start(self) -> tuple[Scenes, Tensor]:
         """Empty scenes with their worlds, and which particles are to ignore the guide."""
         count, device = len(self.image), self.image.device
-        sceptical = torch.rand(count, device=device) < self.sceptics
+        sceptical = torch.rand(count, device=device) < self.doubt.sceptics
         world = self.prior.world.sample(count).values
         if self.guide is not None and self.guide.world_heads:
             drawn = self.guide.world_heads.draw(self.slots.summary[self.image])
@@ -137,36 +136,46 @@ class SlotProposal:
             depth=torch.cat([scenes.depth, depth], 1),
         )
 
-    def log_ratio(self, scenes: Scenes) -> Tensor:
+    def log_ratio(self, scenes: Scenes, sceptical: Tensor) -> Tensor:
         """``log prior + log r - log q`` of finished scenes."""
-        prior, size, world = self.prior, self.size, self.usable(scenes.world)
+        prior, world = self.prior, self.usable(scenes.world)
         order = scenes.paint_order()[:, : int(scenes.count.max())]
         present, objects = take(scenes.present, order), take(scenes.objects, order)
         rows, places = present.nonzero(as_tuple=True)
-        each, log_q = self.densities(rows, objects[rows, places], world[rows])
-        log_each = each.new_zeros(len(scenes)).index_add_(0, rows, each)
-        # [P, objects, size + 1]: what it adds to log q if an object comes from a slot, or strays.
-        odds = each.new_zeros(*present.shape, size + 1)
-        log_q += self.presence.logit()[self.image[rows]]
-        odds[rows, places] = torch.cat([log_q, each[:, None] + math.log(_STRAYS)], 1)
-        source = order.clamp(max=size)
-        own = odds.gather(2, source[..., None])[..., 0]
-        taken = functional.one_hot(source.flatten(), size + 1).view_as(odds).bool()
-        before = taken.cumsum(1, dtype=torch.int16) > taken
-        before[..., size] = False
-        log_r = (own - odds.masked_fill_(before, -torch.inf).logsumexp(2)).where(present, 0.0)
+        each, by_slot = self.densities(rows, objects[rows, places], world[rows])
+        by_slot += self.presence.logit()[self.image[rows]]
+        odds = each.new_zeros(*present.shape, self.size + 1)
+        odds[rows, places] = torch.cat([by_slot, each[:, None] + math.log(self.doubt.strays)], 1)
+        source = order.clamp(max=self.size).masked_fill(sceptical[:, None], -1)
+        log_odds, guided = _assign(odds, present, source)
 
         world_prior, world_q = self.world_terms(scenes.world)
-        guided, counts = scenes.present[:, :size].sum(1), scenes.count.clamp(max=prior.slots + 1)
-        log_q = world_q + own.sum(1) + (-self.presence).log1p().sum(1)[self.image]
+        counts = scenes.count.clamp(max=prior.slots + 1)
+        log_prior = world_prior.index_add(0, rows, each) + prior.log_set_counts[counts]
+        log_q = world_q + log_odds + (-self.presence).log1p().sum(1)[self.image]
         log_q -= self._totals.logsumexp(1)[guided]
-        log_prior = world_prior + log_each + prior.log_set_counts[counts]
-        if self.sceptics:
+        if share := self.doubt.sceptics:  # who ignore the interaction
             unguided = log_prior + prior.log_normalisers[counts.clamp(max=prior.slots)]
-            unguided = unguided.masked_fill(guided > 0, -torch.inf) + math.log(self.sceptics)
-            log_q = unguided.logaddexp(log_q + math.log1p(-self.sceptics))
+            log_q = (unguided + math.log(share)).logaddexp(log_q + math.log1p(-share))
         possible = log_prior > -torch.inf
         if prior.interaction:
             counted = scenes.present & possible[:, None]
             log_prior += prior.interaction.total(scenes.objects, counted, scenes.depth)
-        return (log_prior + log_r.sum(1) - log_q).where(possible, -torch.inf)
+        return (log_prior - log_q).where(possible, -torch.inf)
+
+
+def _assign(odds: Tensor, present: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
+    """The log of an assignment's odds divided by its ``r``, and how many slots it fills.
+
+    ``odds[p, n, s]`` is what it adds to log q that object n comes from slot s, or is a stray if s
+    is the last. ``source`` says which it was; where that is -1, it is drawn from ``r``.
+    """
+    stray = odds.shape[2] - 1
+    total, closed = odds.new_zeros(len(odds)), odds.new_zeros(len(odds), stray + 1)
+    for options, there, slot in zip(odds.unbind(1), present.T, source.T):
+        options = options + closed
+        total += options.logsumexp(1).where(there, 0.0)
+        drawn = (options - torch.empty_like(options).exponential_().log()).argmax(1)
+        closed.scatter_(1, slot.where(slot >= 0, drawn).where(there, stray)[:, None], -torch.inf)
+        closed[:, stray] = 0.0
+    return total, closed.isinf().sum(1)

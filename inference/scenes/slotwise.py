@@ -23,12 +23,15 @@ from inference.engine import Plan
 from inference.scenes.observations import Observation
 from inference.scenes.posterior import ScenePosterior, collect
 from inference.scenes.scoring import Scorer
-from inference.scenes.slots import SlotProposal
-from inference.scenes.weighting import Weighing
+from inference.scenes.slots import Doubt, SlotProposal
+from inference.scenes.weighting import DOUBT, Weighing
 
 ALIGNMENTS = ("slots", "distance")
 # Resampling soon drops a wrong choice, so slots can afford to doubt the guide.
-_FLOORS = {"slots": (0.1, 0.1), "distance": (0.002, 0.005)}
+_DOUBTS = {
+    "slots": Doubt(full=0.1, empty=0.1, strays=0.2, sceptics=0.0),
+    "distance": DOUBT._replace(sceptics=0.0),
+}
 _INEXACT = 'with align="distance", the weights and the evidence are not exact'
 
 
@@ -37,7 +40,7 @@ class ByObject(Weighing):
 
     def __init__(self, scorer: Scorer, guide: Guide | None, plan: Plan, align: str) -> None:
         super().__init__(scorer, plan)
-        self.proposal, self.align = SlotProposal(scorer, guide, plan, _FLOORS[align]), align
+        self.proposal, self.align = SlotProposal(scorer, guide, plan, _DOUBTS[align]), align
         self.stage = 0
         level = self._working_level()
         self.scenes, self.sceptical = self.proposal.start()
@@ -80,7 +83,7 @@ class ByObject(Weighing):
         else:
             if self.align == "slots":
                 self.scenes = self.proposal.with_strays(self.scenes, self.sceptical)
-                self.log_ratio = self.proposal.log_ratio(self.scenes)
+                self.log_ratio = self.proposal.log_ratio(self.scenes, self.sceptical)
             weighed = super().reweight(log_weights).flatten()
         alive = self.weighed > -torch.inf
         increment, self.weighed = (weighed - self.weighed).where(alive, -torch.inf), weighed

@@ -13,13 +13,12 @@ from inference.scenes.observations import Observation
 from inference.scenes.posterior import ScenePosterior, collect
 from inference.scenes.residuals import noise_profile
 from inference.scenes.scoring import Scorer
-from inference.scenes.slots import SlotProposal
+from inference.scenes.slots import Doubt, SlotProposal
 from inference.tempering import calibrated_outcome
 from programs.batch import Scenes
 from programs.likelihoods import Gaussian
 
-_FLOOR = 0.002, 0.005  # the least probability that a slot is full, and that it is empty
-_SCEPTICS = 0.03
+DOUBT = Doubt(full=0.002, empty=0.005, strays=0.02, sceptics=0.03)
 _ANY_NOISE = 0.002  # the share of particles whose noise comes from its prior
 
 
@@ -71,7 +70,8 @@ class Weighing(Stages):
             return torch.zeros_like(self.log_ratio)
         profile = self.profile(self.score(torch.full_like(self.image, rungs // 2)))
         self.level = profile.argmax(1)
-        probs = (0.7 * profile).softmax(1) * (1 - _ANY_NOISE) + _ANY_NOISE / rungs
+        probs = profile.softmax(1).lerp((profile / 6).softmax(1), 0.25)
+        probs = probs * (1 - _ANY_NOISE) + _ANY_NOISE / rungs
         noise = torch.multinomial(probs, self.plan.total // len(probs), replacement=True)
         self.scenes.noise = noise.flatten()
         return -(probs.gather(1, noise).flatten() * rungs).log()
@@ -104,7 +104,7 @@ def weigh(
         stages.scenes = scorer.prior.sample(plan.total, scorer.ladder)
         stages.log_ratio = scorer.constant.new_zeros(plan.total)
     else:
-        proposal = SlotProposal(scorer, guide, plan, _FLOOR, _SCEPTICS)
+        proposal = SlotProposal(scorer, guide, plan, DOUBT)
         scenes, sceptical = proposal.start()
         scenes.present = proposal.flip() & ~sceptical[:, None]
         rows, slots = scenes.present.nonzero(as_tuple=True)
@@ -112,7 +112,7 @@ def weigh(
             rows, slots, proposal.usable(scenes.world)[rows]
         )
         stages.scenes = proposal.with_strays(scenes, sceptical)
-        stages.log_ratio = proposal.log_ratio(stages.scenes)
+        stages.log_ratio = proposal.log_ratio(stages.scenes, sceptical)
     outcome = engine.run(stages, plan)
     posteriors = collect(scorer, observations, stages.scenes, outcome, plan)
     if calibrate is not None:
