@@ -25,7 +25,7 @@ FALSE_ALARMS = 0.01
 SIDES = (1, 3, 7, 15)
 # Compression and resizing shift flat colours a little, and bright ones more; they smear edges; and
 # they correlate the noise.
-_SHIFT, _TINT, _SMEAR, _CORRELATION = 0.03, 0.08, 0.3, 2.0
+_SHIFT, _TINT, _SMEAR, _CORRELATION = 0.03, 0.08, 0.4, 2.0
 
 
 @dataclass(frozen=True)
