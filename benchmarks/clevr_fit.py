@@ -81,7 +81,7 @@ def tracer_for(values):
 
 def improve(shots, values):
     """One damped Gauss-Newton step on the constants."""
-    steps = 0.02 * np.maximum(np.abs(values), 0.05)
+    steps = 0.02 * np.maximum(np.abs(values), 0.1)
     tracer, nudged = tracer_for(values), [tracer_for(values + shift) for shift in np.diag(steps)]
     matrix, vector = 0, 0
     for shot in shots:

@@ -1,6 +1,6 @@
 """A numba type that holds one float for each pixel of a 4×4 tile, in SIMD registers.
 
-Arithmetic, ``abs``, ``min``, ``max``, ``math.sqrt`` and ``math.copysign`` act on every lane, a
+Arithmetic, ``abs``, ``minimum``, ``maximum``, ``sqrt`` and ``copysign`` act on every lane, a
 comparison gives 0 or 1 in each, and ``bool`` asks whether any lane is non-zero. So code that is
 written for one ray traces sixteen on a CPU, and is left as it is for a GPU thread.
 """
@@ -15,6 +15,8 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from renderers.raytracing.vectors import copysign, maximum, minimum
 
 TILE = 4
 _WIDTH = TILE * TILE
@@ -97,10 +99,10 @@ _define(operator.neg, 1, _instruction("fneg"))
 _define(operator.lt, 2, _compare("<"))
 _define(operator.gt, 2, _compare(">"))
 _define(abs, 1, _call("fabs"))
-_define(min, 2, _call("minnum"))
-_define(max, 2, _call("maxnum"))
+_define(minimum, 2, _call("minnum"))
+_define(maximum, 2, _call("maxnum"))
 _define(math.sqrt, 1, _call("sqrt"))
-_define(math.copysign, 2, _call("copysign"))
+_define(copysign, 2, _call("copysign"))
 _define(bool, 1, _any, types.boolean)
 
 
@@ -118,7 +120,7 @@ def tile_offsets(typing: Any) -> Any:
 
 @intrinsic
 def store_tile(typing: Any, pixels: Any, start: Any, stride: Any, tile: Any) -> Any:
-    """Write a tile to a contiguous float32 array, from flat index ``start``, a row each ``stride``."""
+    """Write a tile to a contiguous float32 array, at flat index ``start``. Rows are strided."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         array, index, step, vector = values

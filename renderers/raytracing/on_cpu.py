@@ -41,7 +41,7 @@ def _paint_strips(first: int, last: int, corners: Any, records: Any, pixels: Any
 
 
 def _kernels(sources: str) -> tuple[Any, Any]:
-    # numba's cache watches this file and the kernels' closures, so they close over the others' hash.
+    # numba's cache watches only this file and a kernel's closure, which so holds the others' hash.
     @numba.njit(**_OPTIONS)
     def set_stages(objects: Any, worlds: Any, size: Any, records: Any) -> None:
         _ = sources

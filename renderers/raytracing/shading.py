@@ -1,13 +1,13 @@
 """The colour of a ray: direct light from four lamps, and closed forms for the light that bounces.
 
-A ``stage`` is one scene's ``(view, lamps, bodies, look)``, the records that :mod:`studio` describes.
+A ``stage`` is one scene's ``(view, lamps, bodies, look)``: see the records in :mod:`studio`.
 """
 
 import math
 from typing import Any
 
 from renderers.raytracing.solids import blocked, meet_floor, miss, sideways, surface, uphill
-from renderers.raytracing.studio import LAMPS, UPHILL
+from renderers.raytracing.studio import FAINTEST_BOUNCE, LAMPS, UPHILL
 from renderers.raytracing.vectors import (
     Value,
     Vector,
@@ -16,6 +16,8 @@ from renderers.raytracing.vectors import (
     dot,
     ease,
     inline,
+    maximum,
+    minimum,
     minus,
     routine,
     saturate,
@@ -33,7 +35,11 @@ def towards(lamp: Any, point: Vector) -> tuple[Vector, Value, Value]:
     offset = minus(triple(lamp.position), point)
     nearness = 1 / math.sqrt(dot(offset, offset))
     ray = scaled(offset, nearness)
-    return ray, max(dot(ray, triple(lamp.axis)), 0.0) * nearness * nearness, lamp.size * nearness
+    return (
+        ray,
+        maximum(dot(ray, triple(lamp.axis)), 0.0) * nearness * nearness,
+        lamp.size * nearness,
+    )
 
 
 @inline
@@ -46,22 +52,31 @@ def _touches(box: Any, tile: tuple[int, int, int]) -> bool:
 def _floor(point: Vector, tile: Any, blur: Value, stage: Any) -> Vector:
     """The floor's radiance. Only shadows whose boxes touch the tile (x, y, side) are traced."""
     view, lamps, bodies, look = stage
-    height = max(point[2], 0.0)
-    slope = min(height * (look.floor_slope[0] + look.floor_slope[1] * height), 10.0)
+    height = maximum(point[2], 0.0)
+    low, root, terms = (
+        minimum(height, 2.0),
+        math.sqrt(minimum(height, 2.0) + 0.01) - 0.1,
+        look.floor_slope,
+    )
+    slope = root * (terms[0] + low * terms[1]) + low * (terms[2] + low * terms[3]) + height - low
     upright = 1 / math.sqrt(1 + slope * slope)
     normal = -UPHILL[0] * slope * upright, -UPHILL[1] * slope * upright, upright
 
     # Light from the wall: a smooth field, times how brightly these lamps light the wall.
-    u, v, terms = min(max(0.1 * uphill(point), -1.0), 1.5), 0.1 * sideways(point), look.wall_light
+    u, v, terms = (
+        minimum(maximum(0.1 * uphill(point), -1.0), 1.5),
+        0.1 * sideways(point),
+        look.wall_light,
+    )
     field = terms[0] + u * (terms[1] + u * (terms[2] + u * terms[3])) + terms[4] * (1 - upright)
     field *= 1 + v * (terms[5] + terms[6] * u + view.tilt)
     field /= 1 + v * v * abs(terms[7] + terms[8] * u * u) + abs(terms[9]) * height
-    light = scaled(triple(view.glow), max(field, 0.0))
+    light = scaled(triple(view.glow), maximum(field, 0.0))
 
     for index in range(LAMPS):
         lamp = lamps[index]
         ray, strength, spread = towards(lamp, point)
-        strength *= max(dot(ray, normal), 0.0) * _ALBEDO
+        strength *= maximum(dot(ray, normal), 0.0) * _ALBEDO
         for slot in range(view.count):
             if _touches(bodies[slot].boxes[index], tile):
                 strength *= 1 - blocked(bodies[slot], point, ray, spread, blur)
@@ -70,12 +85,14 @@ def _floor(point: Vector, tile: Any, blur: Value, stage: Any) -> Vector:
     for slot in range(view.count):  # each object bounces its colour, most of all on its lit side
         body = bodies[slot]
         x, y = point[0] - body.centre[0], point[1] - body.centre[1]
-        nearness = 1 / math.sqrt(x * x + y * y + body.softness)
-        share = body.bulk * nearness * nearness * nearness
-        lit = share * (1 + (x * body.lit[0] + y * body.lit[1]) * nearness)
-        red, green, blue = along(light, triple(body.bounce), lit)
-        shade = share * (body.shade[0] + body.shade[1] * nearness)
-        light = red - shade, green - shade, blue - shade
+        squared = x * x + y * y + body.softness
+        if anywhere(squared < body.influence):
+            nearness = 1 / math.sqrt(squared)
+            share = maximum(body.bulk * nearness * nearness * nearness - FAINTEST_BOUNCE, 0.0)
+            lit = share * (1 + (x * body.lit[0] + y * body.lit[1] + body.lit[2]) * nearness)
+            red, green, blue = along(light, triple(body.bounce), lit)
+            shade = share * (body.shade[0] + body.shade[1] * nearness)
+            light = red - shade, green - shade, blue - shade
     return light
 
 
@@ -97,7 +114,7 @@ def _mirror(slot: int, point: Vector, ray: Vector, blur: Value, stage: Any) -> V
     seen = scaled(target, 0.0)
     if anywhere(inside > 0.0):
         everywhere = -(2**20), -(2**20), 2**21
-        width = 0.03 + blur * min(travel, 3.0)
+        width = 0.03 + blur * minimum(travel, 3.0)
         seen = scaled(_floor(target, everywhere, width, stage), inside)
     for other in range(view.count):
         if other != slot:
@@ -116,7 +133,7 @@ def _solid(slot: int, nearest: Vector, ray: Vector, stage: Any) -> Vector:
     body = bodies[slot]
     distance, normal, bend = surface(body, nearest, ray, body.pixel * look.edge_blur)
     x, y, z = along(along(triple(body.centre), nearest, 1.0), ray, distance)
-    point, facing = (x, y, max(z, 0.002)), saturate(-dot(normal, ray))
+    point, facing = (x, y, maximum(z, 0.002)), saturate(-dot(normal, ray))
     grazing = (1 - facing) * (1 - facing)
     smear = bend * body.pixel  # how far the normal turns within a pixel
     tinted, white = scaled(normal, 0.0), scaled(normal, 0.0)
@@ -135,7 +152,9 @@ def _solid(slot: int, nearest: Vector, ray: Vector, stage: Any) -> Vector:
         ground = along(ground, triple(lamp.power), lit_floor)
         cos = dot(normal, light)
         edge = spread * look.terminator
-        cos = max(cos, 0.0) + max(edge - abs(cos), 0.0) * max(edge - abs(cos), 0.0) / (4 * edge)
+        cos = maximum(cos, 0.0) + maximum(edge - abs(cos), 0.0) * maximum(edge - abs(cos), 0.0) / (
+            4 * edge
+        )
         if not anywhere(cos > 0.0):
             continue
         for other in range(view.count):
@@ -165,7 +184,7 @@ def _solid(slot: int, nearest: Vector, ray: Vector, stage: Any) -> Vector:
         if other != slot:
             offset = minus(triple(bodies[other].centre), point)
             nearness = 1 / math.sqrt(dot(offset, offset) + 0.01)
-            cos = max(dot(offset, outward) * nearness, 0.0)
+            cos = maximum(dot(offset, outward) * nearness, 0.0)
             share = saturate(bodies[other].area * nearness * nearness * cos * bounce[10])
             around = along(around, minus(triple(bodies[other].mirrored), around), share)
     tinted = along(tinted, around, 1.0)

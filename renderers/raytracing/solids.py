@@ -13,9 +13,12 @@ from renderers.raytracing.vectors import (
     Vector,
     along,
     anywhere,
+    copysign,
     dot,
     ease,
     inline,
+    maximum,
+    minimum,
     minus,
     routine,
     saturate,
@@ -34,18 +37,18 @@ def _miss_cylinder(point: Vector, ray: Vector, radius: float) -> Value:
     level = math.sqrt(ray[0] * ray[0] + ray[1] * ray[1] + 1e-8)
     across = abs(point[0] * ray[1] - point[1] * ray[0]) / level
     above, minor = abs(point[2]) / level - core * level, core * abs(ray[2]) + 1e-3
-    u, v = across / core + 1e-4, max(above, 0.0) / minor
+    u, v = across / core + 1e-4, maximum(above, 0.0) / minor
     size = math.sqrt(u * u + v * v)
     ellipse = size * (size - 1) * minor / math.sqrt(u * u * minor * minor / (core * core) + v * v)
-    return max(ellipse, max(across - core, above - minor)) - radius * _RIM
+    return maximum(ellipse, maximum(across - core, above - minor)) - radius * _RIM
 
 
 @inline
 def _corner(a: Value, b: Value, cos: Value) -> Value:
     """The distance to a wedge, from those to its sides, whose normals meet at this cosine."""
-    far, near = max(a, b), min(a, b)
-    past = max(near - far * cos, 0.0) * (far > 0.0)
-    return math.copysign(math.sqrt(far * far + past * past / (1.0001 - cos * cos)), far)
+    far, near = maximum(a, b), minimum(a, b)
+    past = maximum(near - far * cos, 0.0) * (far > 0.0)
+    return copysign(math.sqrt(far * far + past * past / (1.0001 - cos * cos)), far)
 
 
 @inline
@@ -59,10 +62,10 @@ def _miss_cube(point: Vector, ray: Vector, radius: float, rounded: bool) -> Valu
     q = (abs(my) - core * (abs(a) + abs(c))) * ib
     r = (abs(mz) - core * (abs(a) + abs(b))) * ic
     if not rounded:
-        return max(max(p, q), r) - radius * _EDGE
-    a, b, c = a * math.copysign(ia, mx), b * math.copysign(ib, my), c * math.copysign(ic, mz)
-    corners = max(_corner(p, q, -a * b), _corner(p, r, -a * c))
-    return max(corners, _corner(q, r, -b * c)) - radius * _EDGE
+        return maximum(maximum(p, q), r) - radius * _EDGE
+    a, b, c = a * copysign(ia, mx), b * copysign(ib, my), c * copysign(ic, mz)
+    corners = maximum(_corner(p, q, -a * b), _corner(p, r, -a * c))
+    return maximum(corners, _corner(q, r, -b * c)) - radius * _EDGE
 
 
 @inline
@@ -82,27 +85,27 @@ def blocked(body: Any, start: Vector, ray: Vector, spread: Value, blur: Value) -
     offset = minus(start, triple(body.centre))
     ahead = -dot(offset, ray)
     nearest = along(offset, ray, ahead)
-    bound = body.bound + blur + spread * (max(ahead, 0.0) + body.bound)
+    bound = body.bound + blur + spread * (maximum(ahead, 0.0) + body.bound)
     if not anywhere((dot(nearest, nearest) < bound * bound) * (ahead > 0.0)):
         return 0.0 * ahead
     distance = ahead
     if body.shape != SPHERE:  # the outline is the top's rim, or else the side
         side = -(offset[0] * ray[0] + offset[1] * ray[1]) / (1.0001 - ray[2] * ray[2])
-        top = max(body.radius - offset[2], 0.0) / max(ray[2], 0.01)
-        distance = min(min(side, top + 20 * max(0.1 - ray[2], 0.0)), ahead + body.bound)
-    width = blur + spread * max(distance, 0.0)
+        top = maximum(body.radius - offset[2], 0.0) / maximum(ray[2], 0.01)
+        distance = minimum(minimum(side, top + 20 * maximum(0.1 - ray[2], 0.0)), ahead + body.bound)
+    width = blur + spread * maximum(distance, 0.0)
     fade = saturate((bound * bound - dot(nearest, nearest)) * 20) * saturate(ahead * 8)
     return ease(body.swell - miss(body, nearest, ray, False) / width) * fade
 
 
 @inline
 def _enter_slab(x: Value, step: Value, radius: float) -> Value:
-    return -(x * math.copysign(1.0, step) + radius) / (abs(step) + 1e-6)
+    return -(x * copysign(1.0, step) + radius) / (abs(step) + 1e-6)
 
 
 @inline
 def _beyond(x: Value, core: Value) -> Value:
-    return x - min(max(x, -core), core)
+    return x - minimum(maximum(x, -core), core)
 
 
 @inline
@@ -126,15 +129,17 @@ def surface(body: Any, nearest: Vector, ray: Vector, blur: float) -> tuple[Value
         side = -(nearest[0] * ray[0] + nearest[1] * ray[1]) / level - math.sqrt(soft / level + 1e-9)
         rounding = radius * _RIM
     else:
-        side = max(_enter_slab(nearest[0], ray[0], radius), _enter_slab(nearest[1], ray[1], radius))
+        side = maximum(
+            _enter_slab(nearest[0], ray[0], radius), _enter_slab(nearest[1], ray[1], radius)
+        )
         rounding = radius * _EDGE
-    distance = max(side, _enter_slab(nearest[2], ray[2], radius))
+    distance = maximum(side, _enter_slab(nearest[2], ray[2], radius))
     rounding = math.sqrt(rounding * rounding + blur * blur)
     core, normal = radius - rounding, ray
     for _ in range(3):  # damped Newton steps from the sharp solid on to the rounded one
         x, y, z = along(nearest, ray, distance)
         if body.shape == CYLINDER:
-            outside = max(1 - core / math.sqrt(x * x + y * y + 1e-9), 0.0)
+            outside = maximum(1 - core / math.sqrt(x * x + y * y + 1e-9), 0.0)
             gap = x * outside, y * outside, _beyond(z, core)
         else:
             gap = _beyond(x, core), _beyond(y, core), _beyond(z, core)
@@ -163,10 +168,10 @@ def sideways(point: Vector) -> Value:
 def meet_floor(start: Vector, ray: Vector) -> Vector:
     """The floor curves up into a wall, so a ray meets it at the first of its facets' planes."""
     position, climb = uphill(start), uphill(ray)
-    distance = min(start[2] / max(-ray[2], 1e-6), 60.0)
+    distance = minimum(start[2] / maximum(-ray[2], 1e-6), 60.0)
     for knot, height, slope in FLOOR:
         if not anywhere(position + climb * distance > knot):
             break
         above = start[2] - height - slope * (position - knot)
-        distance = min(distance, max(above, 0.0) / max(slope * climb - ray[2], 1e-6))
+        distance = minimum(distance, maximum(above, 0.0) / maximum(slope * climb - ray[2], 1e-6))
     return along(start, ray, distance)

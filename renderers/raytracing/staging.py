@@ -9,6 +9,7 @@ from renderers.raytracing.studio import (
     CAMERA,
     COLORS,
     CUBE,
+    FAINTEST_BOUNCE,
     FOCAL_LENGTH,
     LAMP_POSITIONS,
     LAMP_POWERS,
@@ -23,6 +24,8 @@ from renderers.raytracing.vectors import (
     along,
     dot,
     inline,
+    maximum,
+    minimum,
     minus,
     routine,
     scaled,
@@ -71,7 +74,7 @@ def _light(view: Any, lamps: Any, look: Any, world: Any) -> None:
         for side in (-6.0, 6.0):  # two patches of the wall
             x, y = 14 * UPHILL[0] + side * UPHILL[1], 14 * UPHILL[1] - side * UPHILL[0]
             ray, strength, _ = towards(lamp, (x, y, 2.0))
-            strength *= 2 * max(dot(ray, (-0.7 * UPHILL[0], -0.7 * UPHILL[1], 0.7)), 0.0) / 2.3
+            strength *= 2 * maximum(dot(ray, (-0.7 * UPHILL[0], -0.7 * UPHILL[1], 0.7)), 0.0) / 2.3
             glow = along(glow, triple(lamp.power), strength)
             tilt += side * strength * lamp.power[1]
     _put(view.glow, glow)
@@ -91,7 +94,7 @@ def _bound(box: Any, body: Any, view: Any, lamp: Any, blur: float, shadow: bool)
     behind = -across[1], across[0], 0.0
     if shadow:
         ray, _, spread = towards(lamp, centre)
-        blur += spread * min(2.5 * body.radius / max(ray[2], 0.05), 12.0)
+        blur += spread * minimum(2.5 * body.radius / maximum(ray[2], 0.05), 12.0)
     reach = body.radius * (1.35 if body.shape == CUBE else 1.0) + blur
     box[0], box[1], box[2], box[3] = 1e9, 1e9, -1e9, -1e9
     for index in range(8):
@@ -102,15 +105,15 @@ def _bound(box: Any, body: Any, view: Any, lamp: Any, blur: float, shadow: bool)
         if shadow and index >> 2:
             point = meet_floor(point, unit(minus(point, triple(lamp.position))))
         offset = minus(point, eye)
-        offset = minus(scaled(offset, 1 / max(dot(offset, forward), 0.05)), corner)
+        offset = minus(scaled(offset, 1 / maximum(dot(offset, forward), 0.05)), corner)
         column, row = dot(offset, right) / dot(right, right), dot(offset, down) / dot(down, down)
-        box[0], box[1] = min(box[0], column), min(box[1], row - 1)
-        box[2], box[3] = max(box[2], column), max(box[3], row + 1)
+        box[0], box[1] = minimum(box[0], column), minimum(box[1], row - 1)
+        box[2], box[3] = maximum(box[2], column), maximum(box[3], row + 1)
 
 
 @inline
 def _dress(body: Any, values: Any, view: Any, lamps: Any, look: Any) -> None:
-    shape, metal = min(max(int(values[1]), 0), CUBE), int(values[4] > 0)
+    shape, metal = minimum(maximum(int(values[1]), 0), CUBE), int(values[4] > 0)
     radius = _LARGE if values[2] > 0 else _SMALL
     color, centre = _COLORS[int(values[3]) % len(_COLORS)], (values[6], values[7], radius)
     body.shape, body.metal, body.radius = shape, metal, radius
@@ -136,10 +139,11 @@ def _dress(body: Any, values: Any, view: Any, lamps: Any, look: Any) -> None:
     _put(body.mirrored, along(scaled(shown, gain), light, white))
     _put(body.bounce, scaled(shown, float(look.bleed[metal])))
     side = look.bleed_side[metal] / (0.3 * light[1] + 1e-6)
-    body.lit[0], body.lit[1] = lit[0] * side, lit[1] * side
+    _put(body.lit, (lit[0] * side, lit[1] * side, look.bleed_near[metal] * radius))
     body.shade[0], body.shade[1] = look.occlusion[2 * metal], look.occlusion[2 * metal + 1] * radius
     size = 1.0 if shape == SPHERE else look.bulk[shape - 1]
     body.area, body.bulk = size * radius * radius, size * radius * radius * radius
+    body.influence = (body.bulk / FAINTEST_BOUNCE) ** (2 / 3)
     body.softness = look.softness[shape] * radius * radius
 
 

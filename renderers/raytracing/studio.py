@@ -46,6 +46,8 @@ _PROFILE = (
 #: Each facet's start, its height there, and its slope.
 FLOOR = tuple((s, z, (z2 - z) / (s2 - s)) for (s, z), (s2, z2) in pairwise(_PROFILE))
 
+FAINTEST_BOUNCE = 0.01  #: the share of a point's sky below which an object's bounce is dropped
+
 #: The constants that stand in for bounced light. ``benchmarks/clevr_fit.py`` writes this file.
 LOOK_FILE = Path(__file__).with_name("look.json")
 FITTED: Mapping[str, Any] = json.loads(LOOK_FILE.read_text())["constants"]
@@ -88,7 +90,8 @@ BODY = _record(
     # Its effect on the floor round it.
     bulk=_REAL,
     softness=_REAL,
+    influence=_REAL,  # the squared distance at which it ends
     bounce=_TRIPLE,
-    lit=_PAIR,
+    lit=_TRIPLE,
     shade=_PAIR,
 )

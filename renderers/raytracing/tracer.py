@@ -1,7 +1,9 @@
 """CLEVR's objects, lamps and floor, ray traced in about a millisecond a frame."""
 
 import math
+import warnings
 from collections.abc import Mapping
+from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -15,7 +17,17 @@ from renderers.windowed import Windowed, Windows
 
 _REACH = [0, LAMPS - 1, LAMPS]  # an object's box holds its key and sun shadows, and itself
 _SMALL, _LARGE = RADII.values()
-_DEGREE = math.pi / 180
+_CPU = torch.device("cpu")
+
+
+@cache
+def _backend(device: torch.device) -> tuple[Any, torch.device]:
+    """The kernels for tensors on this device, and where they run."""
+    if device.type == "cuda":
+        if import_module("numba.cuda").is_available():
+            return import_module("renderers.raytracing.on_cuda"), device
+        warnings.warn("numba finds no CUDA toolkit, so rays are traced on the CPU", stacklevel=1)
+    return import_module("renderers.raytracing.on_cpu"), _CPU
 
 
 class RayTracer(Windowed):
@@ -23,8 +35,8 @@ class RayTracer(Windowed):
 
     An object has the sites ``shape``, ``size``, ``color`` and ``material`` (indices into the lists
     in :mod:`studio`), ``rotation`` (degrees) and ``position`` (x, y). The world has ``camera``
-    (x, y, z) and ``lamps`` (3×3 offsets from their places at rest), and may have a ``warp``:
-    see :func:`staged`.
+    (x, y, z) and ``lamps`` (3×3 offsets from their places at rest). It may also have ``warp``:
+    degrees by which the objects are turned about the origin, and an (x, y) by which they shift.
 
     Args:
         size: The frame's (width, height). The horizontal field of view is always CLEVR's.
@@ -36,53 +48,56 @@ class RayTracer(Windowed):
 
     def __init__(self, size: tuple[int, int] = (240, 160), **constants: Any) -> None:
         super().__init__(size)
-        if unknown := constants.keys() - FITTED.keys():
-            raise ValueError(f"there is no constant {sorted(unknown)}; there are {list(FITTED)}")
+        for name, value in constants.items():
+            if name not in FITTED or np.shape(value) != np.shape(FITTED[name]):
+                raise ValueError(f"look.json has no constant {name!r} of shape {np.shape(value)}")
         self.constants: Mapping[str, Any] = {**FITTED, **constants}
-        self._look = np.array([tuple(self.constants.values())], LOOK)
+        self.look = np.array([tuple(self.constants.values())], LOOK)
 
-    def _stage(
+    def pack(
         self, objects: Record, present: Tensor, world: Record | None, index: Any
-    ) -> tuple[Any, Any]:
+    ) -> tuple[Tensor, Tensor]:
+        """The kernels' input: ``[R, M, 8]`` for the objects, and ``[R, 12]`` for their worlds."""
         if world is None:
             raise ValueError("the ray tracer needs a world with the sites 'camera' and 'lamps'")
-        backend = import_module(f"renderers.raytracing.on_{'cuda' if present.is_cuda else 'cpu'}")
-        warp = world.warp[index, None] if "warp" in world else None
-        position, rotation = staged(objects.position, objects.rotation, warp)
-        labels = present, objects.shape, objects.size, objects.color, objects.material
-        rows = torch.cat([torch.stack([*labels, rotation], -1), position], -1)
+        (x, y), rotation = objects.position.unbind(-1), objects.rotation
+        if "warp" in world:
+            warp = world.warp[index, None]
+            (x, y), rotation = _warped(x, y, warp), rotation + warp[..., 0]
+        labels = objects.shape, objects.size, objects.color, objects.material
+        rows = torch.stack([present, *labels, rotation, x, y], -1)
         worlds = torch.cat([world.camera, world.lamps.flatten(1)], 1)[index]
-        rows, worlds = (
-            each.detach()
-            .to(present.device if present.is_cuda else "cpu", torch.float32)
-            .contiguous()
-            for each in (rows, worlds)
-        )
-        return backend, backend.stage(rows, worlds, self.size, self._look)
+        if worlds.shape != (len(rows), 12):
+            raise ValueError("each scene needs a 'camera' of 3 numbers, and 'lamps' of 3×3")
+        where = _backend(present.device)[1]
+        return rows.detach().to(where, torch.float32), worlds.detach().to(where, torch.float32)
 
     def boxes(self, objects: Record, world: Record | None) -> Tensor:
         alone = Record({name: objects[name][:, None] for name in objects})
         present = torch.ones_like(alone.shape, dtype=torch.bool)
-        backend, records = self._stage(alone, present, world, slice(None))
+        backend, _ = _backend(present.device)
+        records = backend.stage(
+            *self.pack(alone, present, world, slice(None)), self.size, self.look
+        )
         boxes = backend.boxes(records)[:, 0, _REACH].to(present.device).clamp(-1e6, 1e6)
         return torch.cat([boxes[..., :2].amin(1).floor(), boxes[..., 2:].amax(1).ceil()], 1).long()
 
     def paint(self, windows: Windows) -> Tensor:
-        present = windows.present
-        backend, records = self._stage(
-            windows.objects, present, windows.worlds, windows.world_index
+        backend, where = _backend(windows.present.device)
+        packed = self.pack(windows.objects, windows.present, windows.worlds, windows.world_index)
+        records = backend.stage(*packed, self.size, self.look)
+        corners = windows.corner.to(where, torch.long).contiguous()
+        if corners.shape != (len(windows.present), 2):
+            raise ValueError("each window needs one corner (x, y)")
+        return backend.paint(records, corners, windows.height, windows.width).to(
+            windows.present.device
         )
-        corners = (
-            windows.corner.to(present.device if present.is_cuda else "cpu").long().contiguous()
-        )
-        return backend.paint(records, corners, windows.height, windows.width).to(present.device)
 
     def locate(self, thing: Record, world: Record) -> Tensor:
         """The (x, y) of an object's centre in the frame."""
-        position, _ = staged(
-            thing.position, thing.rotation, world.warp if "warp" in world else None
-        )
-        (x, y), (a, b, c) = position.unbind(-1), world.camera.unbind(-1)
+        (x, y), (a, b, c) = thing.position.unbind(-1), world.camera.unbind(-1)
+        if "warp" in world:
+            x, y = _warped(x, y, world.warp)
         z, flat = _SMALL + (_LARGE - _SMALL) * thing.size, a * a + b * b
         toward, squared = a * x + b * y, flat + c * c
         scale = FOCAL_LENGTH * self.size[0] / (flat.sqrt() * (squared - toward - c * z))
@@ -90,10 +105,8 @@ class RayTracer(Windowed):
         return torch.stack([column + self.size[0] / 2, row + self.size[1] / 2], -1)
 
 
-def staged(position: Tensor, rotation: Tensor, warp: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Where an object is drawn: turned about the origin by ``warp[0]`` degrees, then shifted."""
-    if warp is None:
-        return position, rotation
-    (x, y), (turn, right, back) = position.unbind(-1), warp.unbind(-1)
-    cos, sin = (turn * _DEGREE).cos(), (turn * _DEGREE).sin()
-    return torch.stack([cos * x - sin * y + right, sin * x + cos * y + back], -1), rotation + turn
+def _warped(x: Tensor, y: Tensor, warp: Tensor) -> tuple[Tensor, Tensor]:
+    degrees, right, back = warp.unbind(-1)
+    turn = degrees * (math.pi / 180)
+    cos, sin = turn.cos(), turn.sin()
+    return cos * x - sin * y + right, sin * x + cos * y + back

@@ -7,14 +7,41 @@ asks whether a condition holds ``anywhere``, and may only skip work that would c
 import math
 from typing import Any
 
-from numba.extending import register_jitable
+from numba import types
+from numba.extending import overload, register_jitable
 
 Value = Any
 Vector = Any
 
 anywhere = bool
-inline = register_jitable(fastmath=True, error_model="numpy", forceinline=True, _nrt=False)
-routine = register_jitable(fastmath=True, error_model="numpy", _nrt=False)
+_OPTIONS = {"fastmath": True, "error_model": "numpy", "_nrt": False}
+inline = register_jitable(forceinline=True, **_OPTIONS)
+routine = register_jitable(**_OPTIONS)
+
+
+def _for_numbers(function: Any) -> Any:
+    """Compiles ``function`` for two plain numbers. :mod:`lanes` has its own form of it."""
+
+    @overload(function, jit_options=_OPTIONS | {"forceinline": True}, strict=False)
+    def choose(a: Any, b: Any) -> Any:
+        return function if isinstance(a, types.Number) and isinstance(b, types.Number) else None
+
+    return function
+
+
+@_for_numbers
+def minimum(a: Value, b: Value) -> Value:
+    return a if a < b else b
+
+
+@_for_numbers
+def maximum(a: Value, b: Value) -> Value:
+    return a if a > b else b
+
+
+@_for_numbers
+def copysign(a: Value, b: Value) -> Value:
+    return -abs(a) if b < 0 else abs(a)
 
 
 @inline
@@ -59,11 +86,11 @@ def turned(a: Vector, cos: Value, sin: Value) -> Vector:
 
 @inline
 def saturate(x: Value) -> Value:
-    return min(max(x, 0.0), 1.0)
+    return minimum(maximum(x, 0.0), 1.0)
 
 
 @inline
 def ease(x: Value) -> Value:
     """A smooth step from 0 at -1 to 1 at 1."""
-    x = min(max(x, -1.0), 1.0)
+    x = minimum(maximum(x, -1.0), 1.0)
     return 0.5 + x * (0.75 - 0.25 * x * x)
