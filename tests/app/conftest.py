@@ -1,3 +1,8 @@
+import os
+import socket
+import subprocess
+import sys
+
 import pytest
 
 from unrender import cli
@@ -31,6 +36,16 @@ def unrender(*words):
     """Run the command in this process, on the CPU, and return its exit code."""
     device = [] if words[0] == "evaluate" or "--device" in words else ["--device", "cpu"]
     return cli.main([*map(str, words), *device])
+
+
+def torchrun(*words):
+    """Run a script or ``-m module`` in two processes, which talk over the loopback."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    launch += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+    subprocess.run([*launch, *words], check=True, env=os.environ | loopback, timeout=300)
 
 
 @pytest.fixture(scope="session")

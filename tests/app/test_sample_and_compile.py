@@ -1,11 +1,12 @@
 import numpy as np
 import pytest
+import torch
 from PIL import Image, ImageDraw
 
 from guides import guide
 from programs import flat_shapes
 from renderers import Record
-from tests.app.conftest import unrender
+from tests.app.conftest import torchrun, unrender
 from unrender import results
 
 
@@ -67,3 +68,25 @@ def test_a_compiled_guide_records_its_command_and_serves_only_its_program(
         unrender("infer", coins, tmp_path / "in", "--guide", file, "--out", tmp_path / "yes") == 0
     )
     assert len(results.read(tmp_path / "yes/scenes.json")["scenes"]) == 2
+
+
+EACH_RANK_SAVES = """
+import os, sys
+import inference
+from unrender import cli
+
+def compile(*args, out, real=inference.compile, **settings):
+    real(*args, out=out, **settings).save(f"{out}.{os.environ['RANK']}")
+
+inference.compile = compile
+sys.exit(cli.main())
+"""
+
+
+def test_two_processes_keep_the_same_weights(coins, tmp_path):
+    (tmp_path / "script.py").write_text(EACH_RANK_SAVES)
+    out = tmp_path / "guide"
+    torchrun(tmp_path / "script.py", "compile", coins, "--steps=3", "--out", out, "--device=cpu")
+    saved, *ranks = (guide.load(f"{out}{end}").state_dict() for end in ("", ".0", ".1"))
+    for weights in ranks:
+        torch.testing.assert_close(weights, saved, rtol=0, atol=0)
