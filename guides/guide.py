@@ -43,7 +43,9 @@ class Guide(nn.Module):
         self.config, self.location = config, config["location"]
         self.backbone: Backbone = BACKBONES[config["backbone"]](**config["settings"])
         self.heads = Heads(config["objects"], self.backbone.features)
-        self.world_heads = Heads(config["world"], self.backbone.features) if config["world"] else None
+        self.world_heads = (
+            Heads(config["world"], self.backbone.features) if config["world"] else None
+        )
 
     @staticmethod
     def for_scene(scene: Scene, backbone: str = "cells", **settings: Any) -> "Guide":
@@ -89,7 +91,9 @@ class Guide(nn.Module):
     def loss(self, prior: Prior, scenes: Scenes, images: Tensor) -> Tensor:
         """The mean of ``-log q(scene | image)``, as in Equation 2 of the ICSA paper."""
         world = scenes.world.repeat_interleave(scenes.present.shape[1], 0)
-        pixels = prior.locate(scenes.objects.flatten(0, 1), world).view(*scenes.present.shape, 2).float()
+        pixels = (
+            prior.locate(scenes.objects.flatten(0, 1), world).view(*scenes.present.shape, 2).float()
+        )
         values = scenes.objects.to(torch.float32, copy=True)
         if self.location:
             values[..., self.location] = pixels
@@ -111,14 +115,18 @@ class Guide(nn.Module):
         values[:, self.location] = prior.columns.typical[self.location]
         return prior.place(values, world, pixels)
 
-    def log_prob(self, prior: Prior, slots: Slots, image: Tensor, objects: Tensor, world: Tensor) -> Tensor:
+    def log_prob(
+        self, prior: Prior, slots: Slots, image: Tensor, objects: Tensor, world: Tensor
+    ) -> Tensor:
         """``[R, S]``: the density of each object under each slot of its image."""
         pixels, values = prior.locate(objects, world), objects.clone()
         if self.location:
             values[:, self.location] = pixels
         targets = Targets(values, values, pixels, self.location)
         parts = [
-            self.heads.log_prob(slots.features[rows], targets.relative(part[:, None], slots.anchors[rows]))
+            self.heads.log_prob(
+                slots.features[rows], targets.relative(part[:, None], slots.anchors[rows])
+            )
             for rows, part in zip(image.split(256), values.split(256))
         ]
         return torch.cat(parts).double() + prior.magnification(objects, world).log()[:, None]
@@ -143,7 +151,9 @@ def shipped(name: str) -> Guide:
 
 def _brief(signature: dict[str, Any]) -> str:
     channels, height, width = signature["image"]
-    sites = [name + (f" in {labels}" if labels else "") for name, _, labels, _ in signature["sites"]]
+    sites = [
+        name + (f" in {labels}" if labels else "") for name, _, labels, _ in signature["sites"]
+    ]
     return f"{', '.join(sites)}; {width}×{height}×{channels}"
 
 
@@ -151,6 +161,8 @@ def _levels(scene: Scene, prior: Prior) -> int:
     """Enough coarse grids for a cell to see the largest objects whole."""
     side = min(scene.shape[1:]) / 2
     if hasattr(scene.renderer, "boxes"):
-        boxes = scene.renderer.boxes(prior.each.layout.unpack(prior.survey), prior.world_record(prior.survey_worlds))
+        boxes = scene.renderer.boxes(
+            prior.each.layout.unpack(prior.survey), prior.world_record(prior.survey_worlds)
+        )
         side = min(float((boxes[:, 2:] - boxes[:, :2]).float().quantile(0.9)), 2 * side)
     return max(0, min(math.ceil(math.log2(max(side, 1) / 48) + 0.5), 3))

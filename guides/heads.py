@@ -96,7 +96,9 @@ class Logistic(Head):
             edges = functional.logsigmoid(z + half) + functional.logsigmoid(half - z)
             log_prob = edges + (-(-2 * half).expm1()).log()
         else:
-            log_prob = functional.logsigmoid(z) + functional.logsigmoid(-z) - (scale * self.spread).log()
+            log_prob = (
+                functional.logsigmoid(z) + functional.logsigmoid(-z) - (scale * self.spread).log()
+            )
         if self.log:
             log_prob = log_prob - value.clamp(min=1e-30).log()
         low, high = (self._mass_below(b, location, scale) for b in (self.low, self.high))
@@ -138,7 +140,9 @@ class Circular(Head):
 _KINDS: dict[str, Any] = {"categorical": Categorical, "logistic": Logistic, "circular": Circular}
 
 
-def specify(program: Vectorized, columns: Columns, draws: Tensor, location: list[int]) -> list[Spec]:
+def specify(
+    program: Vectorized, columns: Columns, draws: Tensor, location: list[int]
+) -> list[Spec]:
     """JSON that describes a head for each column. The ``location`` columns get pixel offsets."""
     specs: list[Spec] = []
     for column in sorted(set(range(program.layout.width)) - set(location)):
@@ -154,16 +158,23 @@ def specify(program: Vectorized, columns: Columns, draws: Tensor, location: list
             for key, name in (("low", "lower_bound"), ("high", "upper_bound")):
                 bound = getattr(support, name, None)
                 if isinstance(bound, Tensor) and site.name in program.roots:
-                    bound = float(bound.expand_as(site.example).flatten()[column - site.columns.start])
+                    bound = float(
+                        bound.expand_as(site.example).flatten()[column - site.columns.start]
+                    )
                 if isinstance(bound, int | float):
                     spec[key] = bound + site.discrete * (0.5 if key == "high" else -0.5)
-            bounded_below = isinstance(support, constraints.greater_than | constraints.greater_than_eq)
+            bounded_below = isinstance(
+                support, constraints.greater_than | constraints.greater_than_eq
+            )
             if site.discrete:
                 spec["whole"] = True
             elif values.min() > 0 and (bounded_below or values.max() > 8 * values.median()):
                 values = values.log()
                 spec = {"kind": "logistic", "log": True}
-            spec |= {"centre": float(values.median()), "spread": float(values.std().clamp(min=1e-6))}
+            spec |= {
+                "centre": float(values.median()),
+                "spread": float(values.std().clamp(min=1e-6)),
+            }
         specs.append(spec | {"column": column})
     offset = {"kind": "logistic", "centre": 0.0, "spread": 4.0}
     return specs + [offset | {"column": column} for column in location]
@@ -181,7 +192,9 @@ class Heads(nn.Module):
         ]
         self.start = nn.Linear(features, hidden)
         self.outputs = nn.ModuleList(nn.Linear(hidden, head.parameters) for head in self.heads)
-        self.inputs = nn.ModuleList(nn.Linear(h.inputs, hidden, bias=False) for h in self.heads[:-1])
+        self.inputs = nn.ModuleList(
+            nn.Linear(h.inputs, hidden, bias=False) for h in self.heads[:-1]
+        )
         with torch.no_grad():
             for layer in (*self.outputs, *self.inputs):
                 layer.weight.mul_(0.2)  # type: ignore[operator]
@@ -197,7 +210,9 @@ class Heads(nn.Module):
             else:
                 value = values[..., column]
                 shape = torch.broadcast_shapes(value.shape, parameters.shape[:-1])
-                log_prob = log_prob + head.log_prob(parameters.expand(*shape, -1), value.expand(shape))
+                log_prob = log_prob + head.log_prob(
+                    parameters.expand(*shape, -1), value.expand(shape)
+                )
             if index < len(self.inputs):
                 hidden = hidden + self.inputs[index](head.encode(value))
         return drawn, log_prob

@@ -31,6 +31,8 @@ def draw(canvas: Any, shape: Record) -> None:
 
 def build(max_objects: int = 10, likelihood: Any = None) -> Scene:
     """``programs.shapes``, or a variant of it that uses the same shipped guide."""
-    scene = Scene(shapes, Sprites(draw, (SIDE, SIDE)), max_objects=max_objects, likelihood=likelihood)
+    scene = Scene(
+        shapes, Sprites(draw, (SIDE, SIDE)), max_objects=max_objects, likelihood=likelihood
+    )
     scene.shipped_guide = "shapes"
     return scene

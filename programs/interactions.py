@@ -13,6 +13,7 @@ from programs.vectorized import ProgramError
 from renderers.batching import Rowwise
 
 _FORBIDDEN = -1e4  # stands for -inf while a scene relaxes, so that fewer violations are better
+_STEEP = -10.0  # a pair below this is taken for one that has yet to settle
 _SWEEPS, _MOST_SWEEPS = 4, 60
 
 Draw = Callable[[Tensor], Tensor]  # objects from the prior, one for each row of worlds
@@ -58,11 +59,13 @@ class Interaction:
         values = self.against(candidates.flatten(0, 1), objects[rows], counted[rows], below)
         return values.clamp(min=_FORBIDDEN).sum(1).view(scenes, tries)
 
-    def relax(self, objects: Tensor, present: Tensor, world: Tensor, draw: Draw, sweeps: int = _SWEEPS) -> Tensor:
+    def relax(
+        self, objects: Tensor, present: Tensor, world: Tensor, draw: Draw, sweeps: int = _SWEEPS
+    ) -> Tensor:
         """Move scenes, whose slots are in paint order, towards ``prod(each) * exp(sum(U))``.
 
         Each slot in turn is resampled among itself and fresh draws, which leaves that law
-        invariant. Scenes that still hold a forbidden pair go on until they do not.
+        invariant. Scenes that still hold a forbidden or very unlikely pair go on for longer.
         """
         objects, tries = objects.clone(), 2 if self.pairs.loops else 8
         slots = torch.arange(present.shape[1], device=present.device)
@@ -79,13 +82,18 @@ class Interaction:
                 chosen = torch.multinomial(log_weights.softmax(1), 1)
                 objects[rows, slot] = take(candidates, chosen)[:, 0]
             if sweep + 1 >= sweeps:
-                depth = slots.expand_as(present)
-                waiting = self.total(objects, present & waiting[:, None], depth) == -torch.inf
+                pairs = (present & waiting[:, None])[:, None] & (slots[:, None] < slots)
+                rows, lower, upper = pairs.nonzero(as_tuple=True)
+                values = self(objects[rows, lower], objects[rows, upper])
+                waiting = torch.zeros_like(waiting).index_fill_(0, rows[values < _STEEP], True)
                 if not waiting.any():
                     return objects
                 tries = min(2 * tries, 64)
+        stuck = rows[values == -torch.inf]
+        if not len(stuck):
+            return objects
         raise ProgramError(
-            f"the interaction leaves no room for {int(present[waiting].sum(1).min())} objects; "
+            f"the interaction leaves no room for {int(present[stuck].sum(1).min())} objects; "
             "lower max_objects, or give that count no probability"
         )
 

@@ -46,7 +46,9 @@ def lint(
 ) -> None:
     def guarded(program: Any, row: Tensor) -> Record:
         record, labels = program.layout.unpack(row), program.layout.labels
-        return Record({n: _index(n, record[n], labels[n]) if n in labels else record[n] for n in record})
+        return Record(
+            {n: _index(n, record[n], labels[n]) if n in labels else record[n] for n in record}
+        )
 
     for row in range(4):
         world = [guarded(prior.world, prior.survey_worlds[row])] if prior.has_world else []
@@ -58,10 +60,15 @@ def lint(
         if locate:
             locate(first, *world)
     run = prior.each.run(prior.survey, prior.survey_worlds)
-    for program, log_probs in ((prior.each, run.log_probs), (prior.world, prior.world.run(prior.survey_worlds).log_probs)):
+    for program, log_probs in (
+        (prior.each, run.log_probs),
+        (prior.world, prior.world.run(prior.survey_worlds).log_probs),
+    ):
         for name, column in zip(program.layout.names, log_probs.T):
             if (~column.isfinite()).double().mean() > 0.01:
-                raise ProgramError(f"site {name!r} has no density at its own draws; check its parameters")
+                raise ProgramError(
+                    f"site {name!r} has no density at its own draws; check its parameters"
+                )
     prior.locate(prior.survey[:16], prior.survey_worlds[:16])
     if prior.interaction:
         prior.interaction(prior.survey[:64], prior.survey[64:128])

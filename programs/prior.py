@@ -33,6 +33,7 @@ class Prior:
         device: torch.device,
     ) -> None:
         self.device, self.has_world = device, world is not None
+        self.projects = locate is not None
         self.log_counts = log_counts.to(device)
         self.slots = len(log_counts) - 1
         self.world = Vectorized(world or (lambda: None), device)
@@ -66,6 +67,12 @@ class Prior:
         """One object for each world, regardless of the interaction."""
         return self.each.sample(len(world), world).values
 
+    def wrap(self, values: Tensor, world: bool = False) -> Tensor:
+        """Packed objects, or worlds, with their angles brought into range."""
+        layout = (self.world if world else self.each).layout
+        angles = {s.name: s.wrap(values[..., s.columns]) for s in layout if s.period is not None}
+        return layout.pack(angles, values) if angles else values
+
     def world_record(self, world: Tensor) -> Record | None:
         return self.world.layout.unpack(world) if self.has_world else None
 
@@ -83,7 +90,9 @@ class Prior:
         if self.interaction:
             most = int((self.log_counts > -torch.inf).nonzero().max())
             with seeded(0, self.device):
-                values[: most + 1] = self.interaction.log_normalisers(most, self.survey_worlds, self.draw)
+                values[: most + 1] = self.interaction.log_normalisers(
+                    most, self.survey_worlds, self.draw
+                )
         return values
 
     def sample(self, count: int, ladder: Ladder) -> Scenes:
@@ -137,9 +146,13 @@ class Prior:
     def _slopes(self, objects: Tensor, world: Tensor, columns: list[int]) -> tuple[Tensor, Tensor]:
         """Each location, and its derivative in these columns, ``[R, 2, columns]``."""
         steps = 0.01 * self.columns.spread
-        shifts = torch.cat([torch.zeros_like(steps)[None], steps.diag()[columns], -steps.diag()[columns]])
+        shifts = torch.cat(
+            [torch.zeros_like(steps)[None], steps.diag()[columns], -steps.diag()[columns]]
+        )
         tried = (objects[:, None] + shifts).flatten(0, 1)
-        pixels = self.locate(tried, world.repeat_interleave(len(shifts), 0)).view(-1, len(shifts), 2)
+        pixels = self.locate(tried, world.repeat_interleave(len(shifts), 0)).view(
+            -1, len(shifts), 2
+        )
         ahead, behind = pixels[:, 1:].tensor_split(2, 1)
         return pixels[:, 0], (ahead - behind).mT / (2 * steps[columns])
 

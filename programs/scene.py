@@ -72,7 +72,11 @@ class Scene:
         names = prior.each.layout.names + prior.world.layout.names
         for name in names:
             if name in RESERVED or names.count(name) > 1:
-                taken = f"is reserved, as are {sorted(RESERVED)}" if name in RESERVED else "is used twice"
+                taken = (
+                    f"is reserved, as are {sorted(RESERVED)}"
+                    if name in RESERVED
+                    else "is used twice"
+                )
                 raise ProgramError(f"the name of site {name!r} {taken}; rename it")
         with seeded(0, prior.device):
             lint(prior, interaction, locate)
@@ -88,7 +92,9 @@ class Scene:
 
     def _try_renderer(self, prior: Prior) -> Tensor:
         if hasattr(self.renderer, "boxes"):
-            self.renderer.boxes(prior.each.layout.unpack(prior.survey), prior.world_record(prior.survey_worlds))
+            self.renderer.boxes(
+                prior.each.layout.unpack(prior.survey), prior.world_record(prior.survey_worlds)
+            )
         slots = min(self.max_objects, 8)
         objects = prior.survey[: 5 * slots].view(5, slots, -1)
         present = torch.ones_like(objects[..., 0], dtype=torch.bool)
@@ -98,7 +104,12 @@ class Scene:
         if not isinstance(frames, Tensor) or not frames.is_floating_point():
             raise ProgramError("the renderer must return a float tensor for site 'image'")
         shape = tuple(frames.shape)
-        if len(shape) != 4 or shape[0] != 5 or shape[1] > 4 or shape[:1:-1] != tuple(size or shape[:1:-1]):
+        if (
+            len(shape) != 4
+            or shape[0] != 5
+            or shape[1] > 4
+            or shape[:1:-1] != tuple(size or shape[:1:-1])
+        ):
             wanted = f"{size[1]}, {size[0]}" if size else "height, width"
             raise ProgramError(
                 f"the renderer returned shape {shape} for site 'image' of 5 scenes; "
@@ -112,10 +123,15 @@ class Scene:
 
     def render(self, scenes: Scenes) -> Tensor:
         """The noiseless frames, ``[P, C, H, W]``."""
-        prior, order = self.prior(scenes.objects.device), scenes.paint_order()[:, : self.max_objects]
+        prior, order = (
+            self.prior(scenes.objects.device),
+            scenes.paint_order()[:, : self.max_objects],
+        )
         objects = prior.each.layout.unpack(take(scenes.objects, order))
         with default_device(prior.device):
-            frames = self.renderer(objects, take(scenes.present, order), prior.world_record(scenes.world))
+            frames = self.renderer(
+                objects, take(scenes.present, order), prior.world_record(scenes.world)
+            )
         if frames.shape != (len(scenes), *self.shape):
             raise ProgramError(
                 f"the renderer returned shape {tuple(frames.shape)} for site 'image' of "
@@ -157,7 +173,9 @@ class Scene:
 
     def __repr__(self) -> str:
         channels, height, width = self.shape
-        return f"<Scene {self.name}: up to {self.max_objects} objects in {width}×{height}×{channels}>"
+        return (
+            f"<Scene {self.name}: up to {self.max_objects} objects in {width}×{height}×{channels}>"
+        )
 
 
 def describe(record: Record) -> list[dict[str, Any]]:
@@ -185,12 +203,18 @@ def _truncate(count: Any, most: int) -> Tensor:
         return torch.full_like(values, -math.log(most + 1), dtype=torch.float64)
     if isinstance(count, int):
         count = dist.Delta(torch.tensor(float(count)))
-    elif not isinstance(count, torch.distributions.Distribution) or count.batch_shape or not (
-        count.support.is_discrete or isinstance(count, dist.Delta)
+    elif (
+        not isinstance(count, torch.distributions.Distribution)
+        or count.batch_shape
+        or not (count.support.is_discrete or isinstance(count, dist.Delta))
     ):
-        raise ProgramError("site 'count' needs one distribution over integers, as dist.Poisson(3.0)")
+        raise ProgramError(
+            "site 'count' needs one distribution over integers, as dist.Poisson(3.0)"
+        )
     if labels := getattr(count, "labels", None):
-        values = values.new_tensor([labels.index(n) if n in labels else -1 for n in range(most + 1)])
+        values = values.new_tensor(
+            [labels.index(n) if n in labels else -1 for n in range(most + 1)]
+        )
     log_probs = log_density(count, values.float())[0].double().cpu()
     if not log_probs.exp().sum() > 0:
         raise ProgramError(f"site 'count' gives no probability to 0..{most}; raise max_objects")

@@ -65,7 +65,9 @@ class Atlas:
     def _ink(self, look: Look, x: float, y: float, reach: int) -> np.ndarray:
         """The packed colours within ``reach`` of (x, y); -1 where untouched or off the canvas."""
         left, top = int(np.floor(x)) - reach, int(np.floor(y)) - reach
-        region = np.s_[max(top, 0) : max(top + 2 * reach + 1, 0), max(left, 0) : max(left + 2 * reach + 1, 0)]
+        region = np.s_[
+            max(top, 0) : max(top + 2 * reach + 1, 0), max(left, 0) : max(left + 2 * reach + 1, 0)
+        ]
         layers = []
         for level in (0, 255):
             self.canvas.pixels[region] = level
@@ -89,7 +91,9 @@ class Atlas:
         inks = {f: self._ink(look, centre + f, centre + f, wide) for f in _FRACTIONS}
         reach = max(int(np.abs(np.argwhere(i >= 0) - wide).max(initial=0)) for i in inks.values())
         steps = [b for a, b in zip(_FRACTIONS, _FRACTIONS[1:]) if (inks[a] != inks[b]).any()]
-        phases = next((p for p in _PHASES if all(round(s * 100 - 1) * p % 100 == 0 for s in steps)), 0)
+        phases = next(
+            (p for p in _PHASES if all(round(s * 100 - 1) * p % 100 == 0 for s in steps)), 0
+        )
         elsewhere = self._ink(look, wide + 0.01, wide + 1.01, wide)
         if not phases or (elsewhere != inks[0.01]).any():
             raise ValueError(
@@ -123,10 +127,13 @@ class Atlas:
         """Draw these entries of the table."""
         for look, column, row in placements:
             x, y = (
-                (cell - self.margin + 0.5) / self.phases + self.centre * (cell >= self.cells - self.phases)
+                (cell - self.margin + 0.5) / self.phases
+                + self.centre * (cell >= self.cells - self.phases)
                 for cell in (column, row)
             )
-            packed, where = np.unique(self._ink(self.looks[look], x, y, self.reach), return_inverse=True)
+            packed, where = np.unique(
+                self._ink(self.looks[look], x, y, self.reach), return_inverse=True
+            )
             indices = [self.palette.setdefault(word, len(self.palette)) for word in packed.tolist()]
             self.table[look, column, row] = len(self.images)
             self.images.append(np.array(indices, np.int16)[where])
@@ -146,7 +153,9 @@ class Atlas:
         stamps.colours = stamps.colours.float() / 255
         if known:
             most = max(known.runs.shape[1], stamps.runs.shape[1])
-            runs = [functional.pad(s.runs, (0, 0, 0, most - s.runs.shape[1])) for s in (known, stamps)]
+            runs = [
+                functional.pad(s.runs, (0, 0, 0, most - s.runs.shape[1])) for s in (known, stamps)
+            ]
             stamps.runs = torch.cat(runs)
             stamps.pixels = torch.cat([known.pixels, stamps.pixels])
             stamps.boxes = torch.cat([known.boxes, stamps.boxes])

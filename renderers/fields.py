@@ -72,9 +72,11 @@ class Field(OnBackground):
         side = 2 * self.reach + 1
         area = min(side, windows.width) * min(side, windows.height)
         # Light adds in any order, but opaque objects go on one slot at a time.
-        groups = [(slots == slot).nonzero()[:, 0] for slot in slots.unique()] if self.ordered else [
-            torch.arange(len(rows), device=rows.device)
-        ]
+        groups = (
+            [(slots == slot).nonzero()[:, 0] for slot in slots.unique()]
+            if self.ordered
+            else [torch.arange(len(rows), device=rows.device)]
+        )
         for group in groups:
             for chunk in group.split(max(_CHUNK // area, 1)):
                 if len(chunk):
@@ -88,7 +90,9 @@ class Field(OnBackground):
         for axis, length in enumerate((width, height)):
             side = min(2 * self.reach + 1, length)
             own = position[:, axis, None].floor().long() - corner[:, axis, None]
-            spot = (own - self.reach).clamp(0, length - side) + torch.arange(side, device=own.device)
+            spot = (own - self.reach).clamp(0, length - side) + torch.arange(
+                side, device=own.device
+            )
             spots.append(spot)
             offsets.append(spot + corner[:, axis, None] + 0.5 - position[:, axis, None])
             near.append((spot - own).abs() <= self.reach)

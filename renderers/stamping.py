@@ -43,7 +43,10 @@ class Sprites(OnBackground):
                 for each in records
             ]
         position = objects.position
-        parts = [Record({n: r[n] for n in names}, labels_of(r)) for r, names in zip(records, self._discrete)]
+        parts = [
+            Record({n: r[n] for n in names}, labels_of(r))
+            for r, names in zip(records, self._discrete)
+        ]
         columns = [part[name].reshape(len(position), -1) for part in parts for name in part]
         keys = hash_rows(torch.cat([position[:, :1].float() * 0, *columns], 1))
         if len(self._keys):

@@ -15,6 +15,7 @@ from programs.context import derive_seed, seeded
 from programs.scene import Scene
 
 PARTICLES, RUNS = 100, 2
+MAX_SLOTS = 2_000_000  # particles × runs × max_objects
 
 
 def infer(
@@ -40,6 +41,11 @@ def infer(
         raise ValueError(f"there are {len(masks)} masks for {len(sources)} images")
     guide = resolve_guide(scene, guide, device)
     particles, runs = particles or PARTICLES, runs or RUNS
+    if particles * runs * scene.max_objects > MAX_SLOTS:
+        raise ValueError(
+            f"particles × runs × max_objects must be at most {MAX_SLOTS:,}, "
+            f"not {particles} × {runs} × {scene.max_objects}"
+        )
     size = _batch_size(scene, particles * runs, device)
     results: dict[int, Any] = {}
     for indices, observations in _batches(scene, sources, masks, size):

@@ -88,9 +88,8 @@ class View:
     given: Given
     corner: Tensor  #: ``[R, 2]``: the (x, y) of each window's top left pixel
 
-    def every(self, stride: int) -> "View":
-        """The first of each ``stride`` windows."""
-        rows, given = slice(None, None, stride), self.given
+    def __getitem__(self, rows: Tensor | slice) -> "View":
+        given = self.given
         given = Given(given.scale[rows], given.step, given.world and select(given.world, rows))
         seen = None if self.seen is None else self.seen[rows]
         return View(self.mean[rows], self.observed[rows], seen, given, self.corner[rows])
@@ -168,11 +167,15 @@ class Scorer:
         return view.masked(terms).sum((1, 2, 3), dtype=torch.float64)
 
     def slopes(self, view: View) -> tuple[Tensor, Tensor]:
-        """Each pixel's pull on its mean, and its weight in a least-squares step."""
-        parts = view.observed, view.mean, view.given
+        """Each pixel's pull on its mean, and its weight."""
         with default_device(self.device):
-            slope, weight = self.likelihood.slope(*parts), self.likelihood.weight(*parts)
-        return view.masked(slope.float()), view.masked(weight.float())
+            slope = self.likelihood.slope(view.observed, view.mean, view.given)
+        return view.masked(slope.float()), self.weights(view)
+
+    def weights(self, view: View) -> Tensor:
+        """Each pixel's weight in a least-squares step."""
+        with default_device(self.device):
+            return view.masked(self.likelihood.weight(view.observed, view.mean, view.given).float())
 
     def chunks(self, box: Tensor, copies: int = 1) -> Iterator[Tensor]:
         """Rows in groups whose windows have about the same size, and fit the budget together."""

@@ -1,0 +1,329 @@
+"""The pilot: a search for each image's best scene, and for every object that might be in it.
+
+It optimises and need not be exact, since it only shapes the proposal. Besides the present objects,
+a scene holds ghosts: candidates that do not pay for themselves, but nearly do. Each round refits
+the slots whose surroundings changed, and lets the best change in each neighbourhood through.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from guides.guide import Guide
+from inference.scenes import stacking, worlds
+from inference.scenes.appraisal import Spots
+from inference.scenes.exploring import NEGLIGIBLE, Explorer, Findings
+from inference.scenes.residuals import find_peaks, noise_profile
+from inference.scenes.scoring import Hypotheses, overlap, union
+from inference.scenes.seeding import seed
+from programs.batch import Rows
+
+_COARSE = 4.0  # the zoom at which a newly scouted object is first fitted
+_SETTLING, _SHAKES, _SHAKEN_PEAKS = 12, 4, 3
+
+
+@dataclass
+class Notes(Rows):
+    """What is known of each slot, ``[B, S]``."""
+
+    live: Tensor  #: it holds an object or a ghost
+    stale: Tensor  #: it has to be explored again
+    zoom: Tensor
+    evidence: Tensor  #: the log of its variants' total mass
+
+
+class Pilot:
+    """
+    Args:
+        focus: For a trial, the box round which it works. It keeps its world and noise.
+    """
+
+    def __init__(
+        self,
+        explorer: Explorer,
+        scenes: Hypotheses,
+        notes: Notes,
+        found: Findings,
+        focus: Tensor | None = None,
+    ) -> None:
+        self.explorer, self.scorer, self.prior = explorer, explorer.scorer, explorer.prior
+        self.scenes, self.notes, self.found, self.focus = scenes, notes, found, focus
+        self.everyone = torch.arange(len(scenes), device=scenes.image.device)
+        self.view = self.scorer.view(scenes, scenes.image)
+        self.view.mean = self.view.mean.clone()
+        self.profile = self.scorer.constant.new_zeros(len(scenes), self.scorer.ladder.rungs)
+        self.tried = self.view.mean.new_zeros(len(scenes), 0, 2)
+        self.trouble = self.tried
+        counts = self.prior.log_set_counts
+        #: What one more object adds to the log prior, or a plain guess where a count is impossible.
+        self.price = counts.diff().where(
+            counts.diff().isfinite(), torch.arange(1, len(counts), device=counts.device).log()
+        )
+
+    @staticmethod
+    def run(explorer: Explorer, guide: Guide | None) -> "Pilot":
+        scenes, live = seed(explorer, guide)
+        shape, free = live.shape, len(explorer.traits.free)
+        evidence = explorer.scorer.constant.new_full(shape, -torch.inf)
+        notes = Notes(
+            live,
+            live.clone(),
+            torch.full_like(scenes.depth, 2.0 if explorer.traits.rough else 1.0),
+            evidence,
+        )
+        found = Findings(
+            scenes.objects[:, :, None].repeat(1, 1, explorer.kept, 1),
+            evidence[..., None].repeat(1, 1, explorer.kept),
+            evidence.new_zeros(*shape, explorer.kept, free, free),
+            scenes.boxes.clone(),
+            *evidence.new_zeros(2, *shape),
+        )
+        pilot = Pilot(explorer, scenes, notes, found)
+        pilot._fit_noise(pilot.everyone)
+        pilot._fit_scenes(pilot.everyone)
+        pilot.improve()
+        rows = pilot.everyone
+        for _ in range(_SHAKES if explorer.scorer.exact or not explorer.scorer.windowed else 0):
+            rows = pilot._shake(rows)
+            if not len(rows):
+                break
+            pilot._fit_scenes(rows)
+            pilot.tried[rows] = torch.inf
+            pilot.improve(rows)
+        return pilot
+
+    def improve(self, rows: Tensor | None = None) -> None:
+        """Settle, and try objects where the residual peaks, for as long as that adds any."""
+        rows = self.everyone if rows is None else rows
+        self._settle()
+        for _ in range(8 + self.prior.slots // 4):
+            before = self.scenes.clone()
+            self._scout(rows)
+            self._settle()
+            rows = (self.scenes.present != before.present).any(1).nonzero()[:, 0]
+            if not len(rows):
+                break
+
+    def _settle(self) -> None:
+        for _ in range(_SETTLING):
+            notes, found = self.notes, self.found
+            spots = Spots.of(self.scenes, notes.stale & notes.live)
+            if not len(spots):
+                break
+            at = spots.rows, spots.slots
+            found.gain.zero_()
+            found[at] = self.explorer.explore(self.scenes, spots, notes.zoom[at])
+            notes.evidence[at], notes.zoom[at] = found.masses[at].logsumexp(1), 1.0
+            changed = self._decide(notes.stale & notes.live) | self._restack()
+            if changed.any():
+                self._fit_scenes(changed.nonzero()[:, 0])
+
+    def _decide(self, explored: Tensor) -> Tensor:
+        """Apply what was found, and return which scenes changed."""
+        scenes, notes, found, traits = self.scenes, self.notes, self.found, self.explorer.traits
+        present, best = (
+            scenes.present,
+            found.variants[:, :, 0].where(explored[..., None], scenes.objects),
+        )
+        boxes = found.box.where(explored[..., None], scenes.boxes)
+        odds = notes.evidence + self.price[scenes.count][:, None]
+        toggling = self._select(notes.live, torch.zeros_like(present)) != present
+        relabelled = (best != scenes.objects)[..., self.prior.columns.discrete].any(-1)
+        large = found.gain > (
+            1 + 0.01 * notes.evidence.abs() if traits.smooth else 0.5 * traits.rough
+        )
+        urge = torch.where(
+            toggling,
+            odds.abs().nan_to_num(posinf=1e18) + 1,
+            found.gain * (present & (large | relabelled)),
+        )
+        extents = union(
+            *(
+                self.explorer.extents(o, scenes.world, b)
+                for o, b in ((scenes.objects, scenes.boxes), (best, boxes))
+            )
+        )
+        touching = overlap(extents[:, :, None], extents[:, None])
+        rank = urge.argsort(1).argsort(1)
+        winning = (urge > 0) & ~(touching & (rank[:, None] > rank[:, :, None])).any(2)
+        free = winning & toggling
+        scenes.present = self._select(free | present, present & ~free)
+        changed = (winning & ~toggling) | (scenes.present != present)
+        moving = ~present | winning | (urge == 0)
+        scenes.objects = best.where(moving[..., None], scenes.objects)
+        scenes.boxes = boxes.where(moving[..., None], scenes.boxes)
+        itself = torch.eye(present.shape[1], dtype=torch.bool, device=present.device)
+        notes.stale = (touching & ~itself & changed[:, None]).any(2) | ((urge > 0) & ~winning)
+        if not traits.gridded:
+            notes.stale |= (relabelled | (large & traits.rough)) & scenes.present
+        self._drop_ghosts(odds)
+        return changed.any(1) | ((found.gain * scenes.present).sum(1) > 1)
+
+    def _select(self, allowed: Tensor, forced: Tensor) -> Tensor:
+        """The set of slots with the most evidence, counting the prior on its size."""
+        evidence = self.notes.evidence.masked_fill(~allowed, -torch.inf).masked_fill(
+            forced, torch.inf
+        )
+        ranked, order = evidence.sort(dim=1, descending=True, stable=True)
+        ranked = ranked[:, : self.prior.slots]
+        sums = torch.cat(
+            [torch.zeros_like(ranked[:, :1]), ranked.nan_to_num(0, 0, -torch.inf)], 1
+        ).cumsum(1)
+        sizes = torch.arange(sums.shape[1], device=sums.device)
+        totals = sums + self.prior.log_set_counts[sizes]
+        top, size = totals.masked_fill(sizes < forced.sum(1, keepdim=True), -torch.inf).max(1)
+        size = size.where(top > -torch.inf, (ranked > -torch.inf).sum(1))
+        return order.argsort(1) < size[:, None]
+
+    def _drop_ghosts(self, odds: Tensor) -> None:
+        """Forget those that have no chance, and those that repeat a better one."""
+        scenes, notes = self.scenes, self.notes
+        ghosts = notes.live & ~scenes.present & ~notes.stale
+        if ghosts.any():
+            world = scenes.world.repeat_interleave(ghosts.shape[1], 0)
+            pixels = (
+                self.prior.locate(scenes.objects.flatten(0, 1), world)
+                .view(*ghosts.shape, 2)
+                .float()
+            )
+            rank = odds.argsort(1).argsort(1)
+            close = torch.cdist(pixels, pixels) < self.explorer.traits.side / 5
+            repeated = (close & ghosts[:, None] & (rank[:, None] > rank[:, :, None])).any(2)
+            notes.live &= ~(ghosts & (repeated | (odds < -NEGLIGIBLE)))
+
+    def _restack(self) -> Tensor:
+        """Reverse each scene's worst pair, if any is the wrong way round."""
+        scenes, changed = self.scenes, torch.zeros_like(self.everyone, dtype=torch.bool)
+        for _ in range(self.prior.slots):
+            pairs, gain, depths = stacking.swaps(self.scorer, scenes)
+            if not (gain > 0.5).any():
+                break
+            best = gain.new_zeros(len(scenes)).scatter_reduce_(0, pairs[:, 0], gain, "amax")
+            chosen = (gain == best[pairs[:, 0]]) & (gain > 0.5)
+            rows, lower, upper = pairs[chosen].unbind(1)
+            scenes.depth[rows] = stacking.spaced(depths[chosen])
+            self.notes.stale[rows, lower] = self.notes.stale[rows, upper] = changed[rows] = True
+        return changed
+
+    def _fit_scenes(self, rows: Tensor) -> None:
+        """Refit the worlds, the objects that share pixels, and the noise."""
+        with_world = self.prior.has_world and self.focus is None
+        for row in rows.tolist() if with_world or self.explorer.traits.smooth else []:
+            here = slice(row, row + 1)
+            self.scenes[here], gain = worlds.fit(self.explorer, self.scenes[here], with_world)
+            worth = self.notes.evidence[here][self.scenes.present[here]]
+            if with_world and len(worth) and gain > 5 + 0.1 * worth.median():
+                self.notes.stale[here] = True
+        self.view.mean[rows] = self.scorer.view(self.scenes[rows], self.scenes.image[rows]).mean
+        if self.focus is None:
+            self._fit_noise(rows)
+
+    def _fit_noise(self, rows: Tensor) -> None:
+        self.profile[rows] = noise_profile(self.scorer, self.view[rows])
+        level = self.profile[rows].argmax(1)
+        self.notes.stale[rows] |= ((level - self.scenes.noise[rows]).abs() > 15)[:, None]
+        self.scenes.noise[rows] = level
+        self.view.given = self.scorer.scene.given(self.scenes, self.scorer.step)
+
+    def _scout(self, rows: Tensor) -> None:
+        """Put ghosts at the residual's peaks: one over everything, and one under what it touches."""
+        scenes, traits = self.scenes, self.explorer.traits
+        most = max(4, self.prior.slots // 2)
+        pixels, worthy, strong = find_peaks(self.scorer, traits, self.view[rows], 2 * most)
+        self.trouble = _widened(self.trouble, pixels.shape[1])
+        self.trouble[rows] = _widened(
+            pixels.where(strong[..., None], torch.inf), self.trouble.shape[1]
+        )
+        worthy &= ~((pixels[:, :, None] - self.tried[rows, None]).norm(dim=-1) < 1.5).any(2)
+        spot = torch.cat([pixels - traits.side / 2, pixels + traits.side / 2], -1)
+        if self.focus is not None:
+            worthy &= overlap(spot, self.focus[rows, None])
+        worthy &= worthy.cumsum(1) <= most
+        if not worthy.any():
+            return
+        known = self.tried.shape[1]
+        self.tried = _widened(self.tried, known + pixels.shape[1])
+        self.tried[rows, known:] = pixels.where(worthy[..., None], torch.inf)
+        covered = (
+            overlap(spot[:, :, None], scenes.boxes[rows, None]) & scenes.present[rows, None]
+        ).any(2)
+        wanted = torch.stack([worthy, worthy & covered & self.scorer.ordered], 2).flatten(1)
+        wanted &= wanted.cumsum(1) <= (~scenes.present[rows]).sum(1, keepdim=True)
+        row, index = wanted.nonzero(as_tuple=True)
+        worth = self.notes.evidence.masked_fill(~self.notes.live, -torch.inf).masked_fill(
+            scenes.present, torch.inf
+        )
+        slots = worth[rows].argsort(1)[row, wanted.cumsum(1)[row, index] - 1]
+        self._conjure(Spots(rows[row], slots, 1.0 - index % 2), pixels[row, index // 2])
+
+    def _conjure(self, spots: Spots, pixels: Tensor) -> None:
+        scenes, notes, at = self.scenes, self.notes, (spots.rows, spots.slots)
+        best = self.explorer.scout(scenes, spots, pixels)
+        scenes.objects[at], scenes.boxes[at], scenes.depth[at] = (
+            best.objects,
+            best.boxes,
+            spots.depth,
+        )
+        scenes.depth = stacking.spaced(scenes.depth)
+        notes.live[at] = notes.stale[at] = best.score > -torch.inf
+        notes.zoom[at], notes.evidence[at] = _COARSE, -torch.inf
+
+    def _shake(self, rows: Tensor) -> Tensor:
+        """Where a misfit remains, rebuild that part of the scene in several ways and keep the
+        best. Returns the scenes that gained."""
+        row, index = self.trouble[rows, :_SHAKEN_PEAKS, 0].isfinite().nonzero(as_tuple=True)
+        if not len(row):
+            return row
+        origin, pixels = rows[row].repeat(2), self.trouble[rows[row], index].repeat(2, 1)
+        scenes, notes, side = self.scenes[origin], self.notes[origin], self.explorer.traits.side
+        focus = torch.cat([pixels - side / 2, pixels + side / 2], 1)
+        extents = self.explorer.extents(scenes.objects, scenes.world, scenes.boxes)
+        near = overlap(extents, focus[:, None]) & scenes.present
+        focus = union(focus, torch.cat([
+            extents[..., :2].masked_fill(~near[..., None], 2**30).amin(1),
+            extents[..., 2:].masked_fill(~near[..., None], 0).amax(1),
+        ], 1).float())  # fmt: skip
+        # Half the trials clear the place. The others force one more object into it.
+        cleared = near & (torch.arange(len(origin), device=row.device) < len(row))[:, None]
+        scenes.present &= ~cleared
+        notes.live &= ~cleared
+        notes.stale = near & ~cleared
+        trial = Pilot(self.explorer, scenes, notes, self.found[origin], focus)
+        crowded = (scenes.count >= self.prior.slots) | (trial.everyone < len(row))
+        forced = (~crowded).nonzero()[:, 0]
+        if len(forced):
+            slots = (notes.live.byte() + scenes.present)[forced].argmin(1)
+            trial._conjure(Spots(forced, slots, torch.ones_like(pixels[forced, 0])), pixels[forced])
+            scenes.present[forced, slots] = notes.live[forced, slots]
+            trial._fit_scenes(forced)
+        trial.improve()
+        gain = (trial._worth(trial.everyone) - self._worth(origin)).nan_to_num(0.0)
+        winners = torch.full_like(self.everyone, -1)
+        best = gain.new_ones(len(winners)).scatter_reduce_(0, origin, gain, "amax")
+        winners.scatter_reduce_(0, origin, trial.everyone.where(gain == best[origin], -1), "amax")
+        rows = (winners >= 0).nonzero()[:, 0]
+        for mine, theirs in (
+            (self.scenes, trial.scenes),
+            (self.notes, trial.notes),
+            (self.found, trial.found),
+        ):
+            mine[rows] = theirs[winners[rows]]  # type: ignore[assignment]
+        return rows
+
+    def _worth(self, rows: Tensor) -> Tensor:
+        """Each scene's log posterior mass, by Laplace's method, less the world's part."""
+        scenes = self.scenes[rows]
+        worth = self.scorer.score(scenes, scenes.image) + self.prior.log_set_counts[scenes.count]
+        if self.prior.interaction:
+            worth = worth + self.prior.interaction.total(
+                scenes.objects, scenes.present, scenes.depth
+            )
+        return worth + self.found.cost[rows].where(scenes.present, 0.0).sum(1)
+
+
+def _widened(pixels: Tensor, size: int) -> Tensor:
+    """``[B, n, 2]`` padded with infinities to at least ``size`` places."""
+    return torch.nn.functional.pad(
+        pixels, (0, 0, 0, max(size - pixels.shape[1], 0)), value=torch.inf
+    )

@@ -1,0 +1,94 @@
+"""How a scene's objects show in its images, measured once on draws from its prior."""
+
+import math
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from inference.scenes.scoring import Hypotheses, Scorer
+from programs.batch import Scenes
+from programs.prior import Prior
+
+_DRAWS = 16
+_VISIBLE = 0.005  # of an object's own energy: the change that a finite difference should make
+
+
+@dataclass
+class Traits:
+    free: list[int]  #: the continuous columns
+    steps: Tensor  #: ``[F]``: a finite difference for each of them
+    lattice: float | None  #: the cell size, if only an object's cell and labels change its pixels
+    rough: bool  #: whether pixels change in jumps, as they do without antialiasing
+    side: float  #: the width of a typical object, in pixels
+    widest: float
+    faintest: float  #: the summed squared contrast of a faint object
+
+    @property
+    def gridded(self) -> bool:
+        """Whether an object's appearances can be enumerated."""
+        return self.lattice is not None or not self.free
+
+    @property
+    def smooth(self) -> bool:
+        return not self.gridded and not self.rough
+
+
+_KNOWN: WeakKeyDictionary[Prior, Traits] = WeakKeyDictionary()
+
+
+def traits_of(scorer: Scorer) -> Traits:
+    if scorer.prior not in _KNOWN:
+        _KNOWN[scorer.prior] = _measure(scorer)
+    return _KNOWN[scorer.prior]
+
+
+def _measure(scorer: Scorer) -> Traits:
+    prior = scorer.prior
+    objects, world = prior.survey[:_DRAWS], prior.survey_worlds[:_DRAWS]
+    energy, area = _contrast(scorer, torch.stack([objects, objects], 1), world, alone=True)
+    sides = area[energy > 0].sqrt() if energy.any() else energy.new_ones(1)
+    free = (~prior.columns.discrete).nonzero()[:, 0].tolist()
+    lattice = getattr(scorer.scene.renderer, "lattice", None)
+    steps, rough = prior.columns.spread[free].clone(), False
+
+    def change(column: int, step: float) -> Tensor:
+        pair = objects[:, None].repeat(1, 2, 1)
+        pair[:, :, column] += pair.new_tensor([-step, step])
+        run = prior.each.run(pair.flatten(0, 1), world.repeat_interleave(2, 0), "clamp")
+        return _contrast(scorer, run.values.view_as(pair), world)[0] / energy.clamp(min=1e-30)
+
+    for index, column in enumerate(free if lattice is None else []):
+        step = float(steps[index]) / 4
+        responsive = change(column, step) > 0
+        if not responsive.any():
+            continue
+        rough |= bool((change(column, step * 2e-4)[responsive] == 0).float().mean() > 0.5)
+        for _ in range(12):
+            if change(column, step / math.sqrt(2))[responsive].quantile(0.2) < _VISIBLE:
+                break
+            step /= math.sqrt(2)
+        steps[index] = step
+    faintest = float(energy.quantile(0.1))
+    return Traits(free, steps, lattice, rough, float(sides.median()), float(sides.max()), faintest)
+
+
+def _contrast(
+    scorer: Scorer, pairs: Tensor, world: Tensor, alone: bool = False
+) -> tuple[Tensor, Tensor]:
+    """The energy and the area of the difference within each pair, or from an empty frame."""
+    present = torch.ones_like(pairs[..., :1], dtype=torch.bool)
+    present[:, 1] = not alone
+    present, image = present.flatten(0, 1), torch.zeros_like(present, dtype=torch.long).flatten()
+    objects, worlds = pairs.flatten(0, 1)[:, None], world.repeat_interleave(2, 0)
+    scenes = Scenes(objects, present, present * 0.5, worlds, image)
+    lineup: Hypotheses = scorer.hypotheses(scenes, image, torch.ones_like(present))
+    boxes = lineup.boxes.view(-1, 2, 4)
+    box = torch.cat([boxes[..., :2].amin(1), boxes[..., 2:].amax(1)], 1)
+    energy, area = pairs.new_zeros(2, len(pairs), dtype=torch.float64)
+    for rows, view in scorer.views(lineup, box):
+        squares = (view.mean[::2] - view.mean[1::2]).double().square().sum(1).flatten(1)
+        energy[rows] = squares.sum(1)
+        area[rows] = squares.sum(1).square() / squares.square().sum(1)
+    return energy, area
