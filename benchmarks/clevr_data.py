@@ -1,6 +1,6 @@
 """Real CLEVR images with their annotations, in the ray tracer's terms.
 
-A folder holds ``images/`` and the official ``scenes.json``. Its scenes alternate between two halves:
+A folder holds ``images/`` and the official ``scenes.json``. Its scenes alternate between halves:
 ``fitting``, on which constants and settings are chosen, and ``held-out``, on which they are judged.
 """
 

@@ -5,7 +5,7 @@ The prior is the generator's, with its hard limits softened so that a search can
 The ray tracer's errors are not independent between pixels. A likelihood that took them to be so
 would pin a scene down ten times too tightly, so the program models what they do: the world's
 ``warp`` turns and shifts the layout a little before it is drawn. No pixel can tell a warped scene
-from a true one, so every position inherits that doubt, less what the margins between objects remove.
+from a true one, so every position inherits that doubt, less what the margins remove.
 """
 
 from typing import Any

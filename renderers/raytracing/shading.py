@@ -38,7 +38,7 @@ def towards(lamp: Any, point: Vector) -> tuple[Vector, Value, Value]:
     return (
         ray,
         maximum(dot(ray, triple(lamp.axis)), 0.0) * nearness * nearness,
-        lamp.size * nearness,
+        lamp.reach * nearness,
     )
 
 
@@ -107,14 +107,16 @@ def _lobe(cos: Value, width: Value) -> Value:
 def _mirror(slot: int, point: Vector, ray: Vector, blur: Value, stage: Any) -> Vector:
     """What a reflected ray sees: the floor with its shadows, and the other objects."""
     view, _, bodies, look = stage
-    target = meet_floor(point, ray)
-    travel = dot(minus(target, point), ray)
-    inside = saturate((uphill(target) + look.floor_end) / (1 + blur * travel))
-    inside *= saturate((28 - abs(sideways(target))) / 4) * saturate((25 - target[2]) / 6)
-    seen = scaled(target, 0.0)
+    # The sky is black. It starts just below the level in front, and above the wall behind.
+    climb, terms = uphill(ray), look.horizon
+    horizon = terms[0] * point[2] * minimum(climb, 0.0) + terms[1] * maximum(climb - terms[2], 0.0)
+    inside = ease((horizon - ray[2]) / (0.02 + terms[3] * blur))
+    seen = scaled(ray, 0.0)
     if anywhere(inside > 0.0):
+        lowered = unit((ray[0], ray[1], minimum(ray[2], horizon - 0.05 - terms[4] * blur)))
+        target = meet_floor(point, lowered)
+        width = 0.03 + blur * minimum(dot(minus(target, point), lowered), 3.0)
         everywhere = -(2**20), -(2**20), 2**21
-        width = 0.03 + blur * minimum(travel, 3.0)
         seen = scaled(_floor(target, everywhere, width, stage), inside)
     for other in range(view.count):
         if other != slot:

@@ -71,9 +71,9 @@ def _miss_cube(point: Vector, ray: Vector, radius: float, rounded: bool) -> Valu
 @inline
 def miss(body: Any, nearest: Vector, ray: Vector, rounded: bool) -> Value:
     """How far a line passes outside a solid. ``nearest`` is its closest point, from the centre."""
-    if body.shape == SPHERE:
+    if body.kind == SPHERE:
         return math.sqrt(dot(nearest, nearest)) - body.radius
-    if body.shape == CYLINDER:
+    if body.kind == CYLINDER:
         return _miss_cylinder(nearest, ray, body.radius)
     nearest, ray = turned(nearest, body.cos, -body.sin), turned(ray, body.cos, -body.sin)
     return _miss_cube(nearest, ray, body.radius, rounded)
@@ -89,7 +89,7 @@ def blocked(body: Any, start: Vector, ray: Vector, spread: Value, blur: Value) -
     if not anywhere((dot(nearest, nearest) < bound * bound) * (ahead > 0.0)):
         return 0.0 * ahead
     distance = ahead
-    if body.shape != SPHERE:  # the outline is the top's rim, or else the side
+    if body.kind != SPHERE:  # the outline is the top's rim, or else the side
         side = -(offset[0] * ray[0] + offset[1] * ray[1]) / (1.0001 - ray[2] * ray[2])
         top = maximum(body.radius - offset[2], 0.0) / maximum(ray[2], 0.01)
         distance = minimum(minimum(side, top + 20 * maximum(0.1 - ray[2], 0.0)), ahead + body.bound)
@@ -115,13 +115,13 @@ def surface(body: Any, nearest: Vector, ray: Vector, blur: float) -> tuple[Value
     A ray that just misses gets the outline's values. Edges are rounded by at least ``blur``.
     """
     radius = body.radius
-    if body.shape == SPHERE:
+    if body.kind == SPHERE:
         inside = radius * radius - dot(nearest, nearest)
         soft = 0.5 * (inside + math.sqrt(inside * inside + radius * radius * blur * blur))
         distance = -math.sqrt(soft + 1e-9)
         return distance, unit(along(nearest, ray, distance)), 0.0 * distance + 1 / radius
     nearest, ray = turned(nearest, body.cos, -body.sin), turned(ray, body.cos, -body.sin)
-    if body.shape == CYLINDER:
+    if body.kind == CYLINDER:
         level = ray[0] * ray[0] + ray[1] * ray[1] + 1e-8
         sideways = nearest[0] * ray[1] - nearest[1] * ray[0]
         inside = radius * radius - sideways * sideways / level
@@ -138,7 +138,7 @@ def surface(body: Any, nearest: Vector, ray: Vector, blur: float) -> tuple[Value
     core, normal = radius - rounding, ray
     for _ in range(3):  # damped Newton steps from the sharp solid on to the rounded one
         x, y, z = along(nearest, ray, distance)
-        if body.shape == CYLINDER:
+        if body.kind == CYLINDER:
             outside = maximum(1 - core / math.sqrt(x * x + y * y + 1e-9), 0.0)
             gap = x * outside, y * outside, _beyond(z, core)
         else:
@@ -147,7 +147,7 @@ def surface(body: Any, nearest: Vector, ray: Vector, blur: float) -> tuple[Value
         facing = -dot(normal, ray)
         distance += (dot(gap, normal) - rounding) * facing / (facing * facing + 0.1)
     xx, yy, zz = normal[0] * normal[0], normal[1] * normal[1], normal[2] * normal[2]
-    if body.shape == CYLINDER:
+    if body.kind == CYLINDER:
         bend = (1 - zz) / radius + saturate(8 * zz * (1 - zz)) / rounding
     else:
         bend = saturate(8 * (xx * yy + yy * zz + zz * xx)) / rounding

@@ -70,7 +70,7 @@ def _light(view: Any, lamps: Any, look: Any, world: Any) -> None:
         _put(lamp.position, position)
         _put(lamp.axis, unit(position))
         _put(lamp.power, scaled(LAMP_POWERS[index], float(look.lamp_gain[index])))
-        lamp.size = LAMP_SIDES[index] * look.lamp_spread[int(index == _SUN)]
+        lamp.reach = LAMP_SIDES[index] * look.lamp_spread[int(index == _SUN)]
         for side in (-6.0, 6.0):  # two patches of the wall
             x, y = 14 * UPHILL[0] + side * UPHILL[1], 14 * UPHILL[1] - side * UPHILL[0]
             ray, strength, _ = towards(lamp, (x, y, 2.0))
@@ -95,7 +95,7 @@ def _bound(box: Any, body: Any, view: Any, lamp: Any, blur: float, shadow: bool)
     if shadow:
         ray, _, spread = towards(lamp, centre)
         blur += spread * minimum(2.5 * body.radius / maximum(ray[2], 0.05), 12.0)
-    reach = body.radius * (1.35 if body.shape == CUBE else 1.0) + blur
+    reach = body.radius * (1.35 if body.kind == CUBE else 1.0) + blur
     box[0], box[1], box[2], box[3] = 1e9, 1e9, -1e9, -1e9
     for index in range(8):
         x, y, _ = along(
@@ -116,7 +116,7 @@ def _dress(body: Any, values: Any, view: Any, lamps: Any, look: Any) -> None:
     shape, metal = minimum(maximum(int(values[1]), 0), CUBE), int(values[4] > 0)
     radius = _LARGE if values[2] > 0 else _SMALL
     color, centre = _COLORS[int(values[3]) % len(_COLORS)], (values[6], values[7], radius)
-    body.shape, body.metal, body.radius = shape, metal, radius
+    body.kind, body.metal, body.radius = shape, metal, radius
     body.bound = radius * (1.05 if shape == SPHERE else 1.7 if shape == CUBE else 1.45) + 0.02
     body.swell = look.shadow_swell[shape]
     body.cos, body.sin = math.cos(math.radians(values[5])), math.sin(math.radians(values[5]))

@@ -60,7 +60,7 @@ def _record(**fields: Any) -> np.dtype:
 _REAL, _WHOLE, _PAIR, _TRIPLE = ("f4",), ("i4",), ("f4", 2), ("f4", 3)
 
 LOOK = _record(**{name: ("f4", np.shape(value)) for name, value in FITTED.items()})
-LAMP = _record(position=_TRIPLE, axis=_TRIPLE, power=_TRIPLE, size=_REAL)
+LAMP = _record(position=_TRIPLE, axis=_TRIPLE, power=_TRIPLE, reach=_REAL)
 #: One window's world. The ray through (x, y) is ``corner + x * right + y * down``.
 VIEW = _record(
     eye=_TRIPLE,
@@ -73,7 +73,7 @@ VIEW = _record(
     count=_WHOLE,
 )
 BODY = _record(
-    shape=_WHOLE,
+    kind=_WHOLE,
     metal=_WHOLE,
     centre=_TRIPLE,
     radius=_REAL,

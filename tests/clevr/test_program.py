@@ -1,0 +1,67 @@
+import math
+
+import pytest
+import torch
+from pyro import poutine
+from scipy import stats
+
+import programs
+from programs.plateau import Plateau
+from programs.tabletop import margins
+from renderers import Record
+
+
+def test_a_plateau_is_normalised_and_matches_its_draws():
+    plateau, grid = Plateau(1.0, 0.5, 0.2), torch.linspace(-4, 6, 20001)
+    below = plateau.log_prob(grid).exp().double().cumsum(0) * 5e-4
+    assert below[-1] == pytest.approx(1, abs=1e-4)
+    torch.manual_seed(0)
+    draws = plateau.expand([50]).sample([200]).flatten()
+    assert stats.kstest(below[torch.searchsorted(grid, draws)], "uniform").pvalue > 0.01
+
+
+def test_it_is_a_pyro_model():
+    trace = poutine.trace(programs.clevr).get_trace()
+    sites = {"shape", "size", "color", "material", "rotation", "position", "camera", "lamps"}
+    assert sites <= trace.nodes.keys()
+    assert trace.nodes["image"]["value"].shape == (3, 160, 240)
+    assert trace.log_prob_sum().isfinite()
+
+
+@pytest.mark.parametrize(
+    ("ahead", "across", "sizes", "allowed"),
+    [
+        (0.41, 2.0, (1, 1), True),
+        (0.35, 2.0, (0, 0), False),
+        (2.0, -0.35, (0, 0), False),
+        (0.68, 0.68, (0, 0), True),
+        (0.68, 0.68, (0, 1), False),
+        (1.13, 1.13, (1, 1), False),
+    ],
+)
+def test_margins(ahead, across, sizes, allowed):
+    right, behind = torch.tensor([[0.65631, 0.75449], [-0.75449, 0.65631]])
+    places = torch.zeros(2), ahead * behind + across * right
+    a, b = (Record({"position": p, "size": torch.tensor(s)}) for p, s in zip(places, sizes))
+    assert margins(a, b) == 0 if allowed else -math.inf < margins(a, b) < -10
+
+
+def test_draws_have_the_generators_statistics(prior, scenes):
+    """Of CLEVR's objects 53% are small, and the sd of x and y is 1.89."""
+    assert set(scenes.count.tolist()) == set(range(3, 11))
+    things = prior.each.layout.unpack(scenes.objects[scenes.present])
+    assert (things.size == 0).float().mean() == pytest.approx(0.533, abs=0.04)
+    assert things.position.std() == pytest.approx(1.89, abs=0.06)
+    potential = prior.interaction.total(scenes.objects, scenes.present, scenes.depth)
+    assert (potential > -12).float().mean() > 0.97
+
+
+def test_no_pixel_can_tell_a_warp_from_a_moved_layout(prior, scenes):
+    plain, warped = scenes[:4].clone(), scenes[:4].clone()
+    columns = prior.world.layout["warp"].columns
+    plain.world[:, columns], warped.world[:, columns] = 0.0, torch.tensor([2.0, 0.1, -0.05])
+    things = prior.each.layout.unpack(plain.objects)
+    turned = torch.view_as_complex(things.position.contiguous()) * math.e ** (1j * math.radians(2))
+    moved = {"position": torch.view_as_real(turned + 0.1 - 0.05j), "rotation": things.rotation + 2}
+    plain.objects = prior.each.layout.pack(moved, plain.objects)
+    assert (programs.clevr.render(plain) - programs.clevr.render(warped)).abs().max() < 2e-3
