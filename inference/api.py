@@ -9,6 +9,7 @@ A Pyro model           ``{"site": value}``, or its own obs=    From the prior or
 =====================  ======================================  ==================================
 """
 
+import warnings
 from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
@@ -23,7 +24,7 @@ from inference.resampling import SCHEMES
 from inference.sequential import Filter
 from inference.stepping import is_sequential
 from inference.tempering import checked_schedule
-from programs.context import Device, resolve_device, seeded
+from programs.context import Device, default_device, resolve_device, seeded
 from programs.scene import Scene
 
 PARTICLES = 1000
@@ -105,7 +106,12 @@ def importance(
             raise ValueError(f"calibrate must be True or between 0 and 1, not {calibrate!r}")
         options["calibrate"] = float(fraction)
     common = guide, particles, runs, seed, device, mask, args, kwargs
-    return _infer("importance", program, observation, *common, resampling, options)
+    result = _infer("importance", program, observation, *common, resampling, options)
+    calibrations = [each.calibration for each in (result if isinstance(result, list) else [result])]
+    if missed := [each for each in calibrations if each is not None and not each.reached]:
+        share = f"for {len(missed)} of the images, " if len(calibrations) > 1 else ""
+        warnings.warn(f"{share}{missed[0]}", stacklevel=2)
+    return result
 
 
 def score_resample(
@@ -157,7 +163,8 @@ def exact(
     if isinstance(program, Scene):
         raise ValueError("a Scene cannot be summed out exactly; use inference.smc")
     where = resolve_device(device)
-    with torch.no_grad():
+    args, kwargs = moved(args, kwargs, where)
+    with torch.no_grad(), default_device(where):
         if not is_sequential(program):
             vectorized = models.prepare(program, observation, None, where, args, kwargs, mask)
             return elimination.solve(vectorized)
@@ -194,6 +201,17 @@ def checked_call(
     if isinstance(program, Scene) and (args or kwargs):
         raise ValueError("a Scene takes no args or kwargs")
     return tuple(args), dict(kwargs or {})
+
+
+def moved(
+    args: tuple[Any, ...], kwargs: dict[str, Any], device: torch.device
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A program's arguments, with those that are tensors on ``device``."""
+
+    def move(value: Any) -> Any:
+        return value.to(device) if isinstance(value, torch.Tensor) else value
+
+    return tuple(map(move, args)), {name: move(value) for name, value in kwargs.items()}
 
 
 def _infer(
@@ -233,6 +251,7 @@ def _infer(
         settings |= {"device": where, "mask": mask, "resampling": resampling}
         return infer(method, program, observation, **settings, **options)
 
+    args, kwargs = moved(args, kwargs, where)
     guide = None if isinstance(guide, str) and guide == "prior" else guide
     if guide is not None and not (is_sequential if sequential else callable)(guide):
         wanted = "have init and step methods" if sequential else "be a function"

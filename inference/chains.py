@@ -19,7 +19,6 @@ from torch import Tensor
 from inference.factors import table
 from inference.marginals import Exact, Marginal, check_size, combinations, every_value
 from inference.stepping import State, Weigher, step_arguments, with_nesting
-from programs.context import default_device
 from programs.densities import ProgramError, log_density
 
 
@@ -153,7 +152,7 @@ def solve(
     steps = [("step", parts, {}) for parts in step_arguments(observations, device)]
     calls: list[tuple[str, Any, Any]] = [("init", args, kwargs), *steps]
     chain = _Chain(model, device)
-    with default_device(device), pyro.validation_enabled(False):
+    with pyro.validation_enabled(False):
         with_nesting(partial(chain.rehearse, calls=calls[:2]), partial(_Enumerator, 2), chain.scout)
         chain.scout = copy.deepcopy(model)
         for method, positional, named in calls:

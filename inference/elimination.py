@@ -19,9 +19,14 @@ from torch import Tensor
 from inference.factors import PLATE, Factors, Variable, table
 from inference.marginals import Exact, Marginal, categorical, check_size
 from programs.context import seeded
-from programs.vectorized import ProgramError, Vectorized
+from programs.densities import ProgramError
+from programs.vectorized import Vectorized
 
 _NEVER = -1e100  # stands for log 0, whose gradient is undefined
+
+
+class _Crossed(Exception):
+    """Variables in different plates meet, so their elements cannot be summed out one by one."""
 
 
 def eliminate(
@@ -52,7 +57,7 @@ def eliminate(
     while costs:
         name = min(costs, key=costs.__getitem__)
         if costs[name] == math.inf:
-            raise ProgramError(f"the sites {list(costs)} lie in crossed plates; use inference.smc")
+            raise _Crossed
         check_size(int(costs.pop(name)), f"site {name!r} and its neighbours")
         used = touching.pop(name)
         buckets[name] = reduce(ops.add, used)
@@ -64,7 +69,14 @@ def eliminate(
 
 def solve(program: Vectorized) -> Exact:
     with seeded(0, program.device):
-        model = Factors(program)
+        try:
+            return _solve(Factors(program))
+        except _Crossed:
+            return _solve(Factors(program, plated=False))
+
+
+def _solve(model: Factors) -> Exact:
+    program = model.program
     if not model.tables:
         return Exact(0.0, {}, lambda draws: {}, program.device)
     with torch.enable_grad():

@@ -32,6 +32,8 @@ def dataset(
     variables = {}
     for name, value in values.items():
         array, safe = np.asarray(value), name.replace("/", ".")
+        while safe in (*leading, *variables) or (safe != name and safe in values):
+            safe += "_"
         array = array.astype(np.int8) if array.dtype == bool else array
         own = (dims or {}).get(name) or [""] * (array.ndim - len(leading))
         own = [
@@ -55,26 +57,33 @@ def to_arviz(posterior: "Posterior") -> Any:
         warnings.warn("this run did not converge: " + "; ".join(posterior.doubts), stacklevel=3)
     outcome = posterior.outcome
     alive = (outcome.log_evidence > -torch.inf).nonzero()
+    order = outcome.ancestors[alive[:, 0]].argsort(dim=1, stable=True)
+    order += alive * order.shape[1]
     with seeded(0, alive.device):
-        rows = (
-            systematic(outcome.log_weights[alive[:, 0]].exp()) + alive * outcome.ancestors.shape[1]
-        )
+        rows = order.gather(1, systematic(outcome.log_weights.flatten()[order].exp()))
 
     def drawn(value: Tensor) -> Tensor:
         return value.flatten(0, 1)[rows]
 
     draws = {name: drawn(value) for name, value in posterior.values.items()}
     figures = posterior.diagnostics
-    by_stage = {"ess": outcome.ess, "log_evidence": outcome.log_increments.cumsum(1)}
+    by_stage = {
+        "ess": outcome.ess,
+        "log_evidence": outcome.log_increments.cumsum(1),
+        **posterior.history,
+    }
+    by_stage = {name: v.where(~outcome.ess.isnan(), torch.nan) for name, v in by_stage.items()}
     by_particle = {"log_weight": outcome.log_weights, "ancestor": outcome.ancestors}
     groups = {
         "posterior": dataset(draws, ["chain", "draw"], posterior.dims, posterior.labels),
         "sample_stats": dataset({"ancestor": drawn(outcome.ancestors)}, ["chain", "draw"]),
         "particles": dataset(by_particle, ["chain", "particle"]),
         "diagnostics": dataset(dataclasses.asdict(figures), ["chain"]),
-        "stages": dataset(by_stage | posterior.history, ["chain", "stage"]),
+        "stages": dataset(by_stage, ["chain", "stage"]),
         **posterior._extra_groups(rows),
     }
+    for name in groups.keys() - {"particles", "diagnostics", "stages"}:
+        groups[name] = groups[name].assign_coords(chain=alive[:, 0].numpy())
     if posterior.filtered:
         groups["filtered"] = dataset(posterior.filtered, ["step"])
     summary = {

@@ -19,7 +19,8 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
 from inference.marginals import check_size, combinations, every_value
-from programs.vectorized import Vectorized, log_density, scaled_and_masked
+from programs.densities import log_density, scaled_and_masked
+from programs.vectorized import Vectorized
 
 funsor.set_backend("torch")
 
@@ -76,7 +77,7 @@ class _Readers(Messenger):
 class Factors:
     """``tables[site]`` is the site's log density, by the ``variables`` that it reads."""
 
-    def __init__(self, program: Vectorized) -> None:
+    def __init__(self, program: Vectorized, plated: bool = True) -> None:
         self.program, self.layout = program, program.layout
         self.names = [*program.layout.names, *program.observed]
         for site in self.layout:  # so that a continuous site is named before anything else fails
@@ -85,7 +86,7 @@ class Factors:
         if not program.mappers["draw"].branches:
             readers = _Readers(program)
             program.trace(readers)
-            self._tabulate(readers.scopes, plated=True)
+            self._tabulate(readers.scopes, plated)
             if self._agrees():
                 return
         self._tabulate(dict.fromkeys(self.names, frozenset(self.layout.names)), plated=False)

@@ -139,7 +139,7 @@ class Glide:
         free, correction = self.propose(free)
         moved, after = self.score(free, swarm, beta)
         accepted = accept(after - before + correction)
-        return swarm.take(moved, accepted), accepted
+        return moved.where(accepted, swarm), accepted
 
 
 class Walk(Glide):
@@ -195,4 +195,4 @@ class Hamiltonian(Glide):
             moved, after, force = self.force(free, swarm, beta)
             momentum = momentum + step * force * (1.0 if leap > 1 else 0.5)
         accepted = accept(after - before + (noise.square().sum(1) - momentum.square().sum(1)) / 2)
-        return swarm.take(moved, accepted), accepted
+        return moved.where(accepted, swarm), accepted

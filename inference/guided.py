@@ -6,7 +6,7 @@ A site that the guide leaves out keeps its prior. A ``Delta``, as autoguides use
 value, is a function of the other sites, and its ``log_density`` is the Jacobian.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import pyro
@@ -16,16 +16,17 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
+from programs.densities import ProgramError, log_density
 from programs.sites import innermost
-from programs.vectorized import ProgramError, log_density
 
 PRIOR = " (prior)"
 PROPOSAL = "(guide)"
 
 
 class _Propose(Messenger):
-    def __init__(self) -> None:
+    def __init__(self, observed: Collection[str]) -> None:
         super().__init__()
+        self.observed = observed
         self.values: dict[str, Tensor] = {}
         self.auxiliary: set[str] = set()
         self.derived = False
@@ -33,6 +34,8 @@ class _Propose(Messenger):
 
     def _pyro_sample(self, message: dict[str, Any]) -> None:
         fn = message["fn"]
+        if message["name"] in self.observed:
+            raise ProgramError(f"the guide samples {message['name']!r}, which is observed")
         if not message["is_observed"] and isinstance(innermost(fn, "base_dist"), dist.Delta):
             self.derived = True
             message["value"], message["is_observed"] = fn(), True
@@ -43,7 +46,8 @@ class _Propose(Messenger):
             return
         if message["infer"].get("proposed") or not message["is_observed"]:
             self.values[message["name"]] = message["value"]
-            self.log_q = self.log_q + log_density(message["fn"], message["value"])[0].double().sum()
+            terms = log_density(message["fn"], message["value"], masked=False)[0]
+            self.log_q = self.log_q + terms.double().sum()
             if message["infer"].get("is_auxiliary"):
                 self.auxiliary.add(message["name"])
 
@@ -65,9 +69,11 @@ class _Replay(Messenger):
             message.update(name=name + PRIOR, value=value, is_observed=True, mask=None)
 
 
-def guided(model: Callable[[], Any], guide: Callable[[], Any]) -> Callable[[], None]:
+def guided(
+    model: Callable[[], Any], guide: Callable[[], Any], observed: Collection[str]
+) -> Callable[[], None]:
     def program() -> None:
-        with _Propose() as proposal:
+        with _Propose(observed) as proposal:
             guide()
         with _Replay(proposal.values):
             model()

@@ -4,22 +4,24 @@ Each move leaves ``prior * likelihood^b`` invariant. A site is redrawn from its 
 plate at once where that is valid. An integer with a wide range also takes random steps.
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from inference.tempering import accept
+from programs.batch import Rows
 from programs.densities import total
 from programs.sites import Site
 from programs.vectorized import Run, Vectorized
 
 
 @dataclass
-class Swarm:
+class Swarm(Rows):
     """Particles of a plain model, one for each row."""
 
     values: Tensor
+    log_probs: Tensor  #: the prior's, by site
     log_prior: Tensor
     log_likelihood: Tensor
 
@@ -27,20 +29,15 @@ class Swarm:
     def of(run: Run) -> "Swarm":
         log_prior = run.log_prior
         likelihood = total(run.log_likelihoods).masked_fill(log_prior == -torch.inf, -torch.inf)
-        return Swarm(run.values, log_prior, likelihood)
-
-    def __getitem__(self, rows: Tensor | slice) -> "Swarm":
-        return Swarm(*(getattr(self, field.name)[rows] for field in fields(self)))
+        return Swarm(
+            run.values,
+            run.log_probs,
+            log_prior,
+            likelihood.masked_fill(log_prior.isnan(), torch.nan),
+        )
 
     def log_target(self, beta: Tensor) -> Tensor:
         return self.log_prior + beta * self.log_likelihood
-
-    def take(self, other: "Swarm", accepted: Tensor) -> "Swarm":
-        return Swarm(
-            torch.where(accepted[:, None], other.values, self.values),
-            torch.where(accepted, other.log_prior, self.log_prior),
-            torch.where(accepted, other.log_likelihood, self.log_likelihood),
-        )
 
 
 @dataclass(frozen=True)
@@ -67,30 +64,32 @@ class Redraw:
             noise = torch.randn_like(swarm.values)
             stepped = swarm.values + (noise.abs() * self.stride).ceil() * noise.sign()
             proposed = self.program.run(self._mix(stepped, swarm.values, chosen))
-        before = self.program.run(swarm.values, mode="detail" if self.separately else "score")
-        if self.separately:
-            after = self.program.run(proposed.values, mode="detail")
-            gains = self._by_element(after, beta) - self._by_element(before, beta)
-            chosen = accept(gains)
-            moved = self.program.run(self._mix(proposed.values, swarm.values, chosen))
-            change = self._others(moved, beta) - self._others(before, beta)
-            predicted = gains.where(chosen, 0.0).sum(1)
-            slack = 1e-4 * (1 + self._others(before, beta).abs())
-            if not ((change - predicted).abs() <= slack).all():
-                raise Entangled
-            return Swarm.of(moved), chosen
-        accepted = accept(self._others(proposed, beta) - self._others(before, beta))
-        return swarm.take(Swarm.of(proposed), accepted), accepted
+        if not self.separately:
+            moved = Swarm.of(proposed)
+            accepted = accept(self._others(moved, beta) - self._others(swarm, beta))
+            return moved.where(accepted, swarm), accepted
+        before, after = (
+            self.program.run(v, mode="detail") for v in (swarm.values, proposed.values)
+        )
+        gains = self._by_element(after, beta) - self._by_element(before, beta)
+        chosen = accept(gains)
+        moved = Swarm.of(self.program.run(self._mix(proposed.values, swarm.values, chosen)))
+        # The elements' gains add up to the whole's only if they act apart.
+        start = self._others(swarm, beta)
+        surplus = self._others(moved, beta) - start - gains.where(chosen, 0.0).sum(1)
+        if not (surplus.abs() <= 1e-3 + 1e-6 * start.abs())[start > -torch.inf].all():
+            raise Entangled
+        return moved, chosen
 
     def _mix(self, new: Tensor, old: Tensor, chosen: Tensor) -> Tensor:
         mask = torch.zeros_like(old, dtype=torch.bool)
         mask[:, self.site.columns] = chosen.repeat_interleave(self.site.fn.event_shape.numel(), 1)
         return torch.where(mask, new, old)
 
-    def _others(self, run: Run, beta: Tensor) -> Tensor:
+    def _others(self, swarm: Swarm, beta: Tensor) -> Tensor:
         """The log target, less this site's prior if that cancels against the proposal."""
-        own = run.log_probs[:, self.program.layout.names.index(self.site.name)]
-        return Swarm.of(run).log_target(beta) - (own if self.stride is None else 0.0)
+        own = swarm.log_probs[:, self.program.layout.names.index(self.site.name)]
+        return swarm.log_target(beta) - (own if self.stride is None else 0.0)
 
     def _by_element(self, run: Run, beta: Tensor) -> Tensor:
         """The terms that belong to each of the site's batch elements, ``[K, elements]``."""

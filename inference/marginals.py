@@ -9,9 +9,9 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from programs.context import seeded
+from programs.context import default_device, seeded
+from programs.densities import ProgramError
 from programs.sites import innermost
-from programs.vectorized import ProgramError
 
 MAX_TABLE = 2**24  #: entries in any one table
 
@@ -130,7 +130,7 @@ class Exact:
 
     def sample(self, draws: int | None = None, *, seed: int | None = None) -> dict[str, Tensor]:
         """One joint draw, or ``draws`` of them along a first dimension."""
-        with seeded(seed, self.device):
+        with seeded(seed, self.device), default_device(self.device):
             values = self.draw(1 if draws is None else draws)
         return {name: (v[0] if draws is None else v).cpu() for name, v in values.items()}
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import pyro.distributions as dist
@@ -19,13 +20,15 @@ from inference.guided import PRIOR, PROPOSAL, guided
 from inference.kernels import Entangled, Redraw, Swarm
 from inference.posterior import Calibration, Posterior
 from inference.tempering import Tempering, calibrated_outcome
-from programs.context import as_tensor
+from programs.context import as_tensor, seeded
+from programs.densities import ProgramError, total
 from programs.sites import Site, elementwise_support, innermost
-from programs.vectorized import Vectorized, total
+from programs.vectorized import Vectorized
 
 Move = Callable[[Swarm, Tensor], tuple[Swarm, Tensor]]
 
 _MOST_ROUNDS = 12
+_COVERAGE = 256  # draws from the prior that a guide must be able to propose
 
 
 class _Masks(Messenger):
@@ -60,34 +63,38 @@ def prepare(
             'a Pyro model takes its observation as {"site": value}; '
             "pass the model's own arguments as args= or kwargs="
         )
-
     if mask is not None and not isinstance(mask, Mapping):
         raise ValueError('a Pyro model takes its mask as {"site": mask}')
-
-    def bind(fn: Callable[..., Any]) -> Callable[[], Any]:
-        def moved(value: Any) -> Any:
-            return value.to(device) if isinstance(value, Tensor) else value
-
-        return partial(fn, *map(moved, args), **{k: moved(v) for k, v in kwargs.items()})
-
     masks = {name: as_tensor(value, device) != 0 for name, value in (mask or {}).items()}
-    bound = _Masks(masks)(bind(model)) if masks else bind(model)
+    bound = partial(_Masks(masks)(model) if masks else model, *args, **kwargs)
     program = Vectorized(bound, device, observation)
     for name in masks.keys() - program.observed:
         raise ValueError(
             f"there is a mask for {name!r}, but the observed sites are {program.observed}"
         )
-    data = program.data
     if guide is None:
         return program
     if hasattr(guide, "prototype_trace") and guide.prototype_trace is None:
-        bind(guide)()  # an autoguide builds itself on its first call
-    combined = Vectorized(guided(bound, bind(guide)), device, data)
-    for name in data.keys() & {
-        name.removesuffix(PRIOR) for name in combined.observed if PRIOR in name
-    }:
-        raise ValueError(f"the guide samples {name!r}, which is observed")
+        guide(*args, **kwargs)  # an autoguide builds itself on its first call
+    proposing = guided(bound, partial(guide, *args, **kwargs), program.observed)
+    combined = Vectorized(proposing, device, program.data)
+    if set(combined.layout.names) == set(program.layout.names):
+        _check_coverage(program, combined)
     return combined
+
+
+def _check_coverage(model: Vectorized, guided: Vectorized) -> None:
+    """No weight can make up for values that the guide never proposes."""
+    with seeded(0, model.device):
+        run = model.sample(_COVERAGE)
+    possible = run.log_prior + total(run.log_likelihoods) > -torch.inf
+    values = guided.layout.pack(model.layout.unpack(run.values), guided.blank(_COVERAGE))
+    missed = (guided.run(values).log_probs[possible] == -torch.inf).any(0)
+    for name in compress(guided.layout.names, missed.tolist()):
+        raise ProgramError(
+            f"the guide never proposes some values of {name!r} that the model allows; "
+            "widen its support, or leave the site to the prior"
+        )
 
 
 class ModelTempering(Tempering):
@@ -128,8 +135,7 @@ class ModelTempering(Tempering):
         else:
             self.script.append([])
             self._tune_and_move()
-        for name, value in vars(self._moving).items():
-            getattr(self.swarm, name)[rows] = value
+        self.swarm[rows] = self._moving
         rates = torch.stack(self._rates or [torch.ones_like(self._beta)]).mean(0)
         return rates.view(len(populations), -1).mean(1)
 
@@ -227,7 +233,8 @@ def _is_wide(site: Site) -> bool:
     """Whether the site holds integers with too many values for the prior to propose well."""
     support = elementwise_support(site.fn)
     ordered = hasattr(support, "lower_bound") and site.discrete and not site.labels
-    return ordered and bool((torch.as_tensor(getattr(support, "upper_bound", math.inf)) > 20).any())
+    top = torch.as_tensor(getattr(support, "upper_bound", math.inf), device=site.example.device)
+    return ordered and bool((top > 20).any())
 
 
 def _dims(message: dict[str, Any]) -> list[str]:

@@ -1,6 +1,7 @@
 """What inference returns: weighted particles, the evidence, and reasons for doubt."""
 
 import math
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -15,6 +16,7 @@ from programs.context import seeded
 
 if TYPE_CHECKING:
     import pandas
+    from matplotlib.figure import Figure
 
 Dims = Mapping[str, Sequence[str]]
 
@@ -27,6 +29,13 @@ class Calibration:
     reached: bool
     power: float | None  #: the likelihood's exponent, where that is what was chosen
     sigma: float | None  #: the widened likelihood's scale, if it is a Gaussian with one scale
+
+    def __str__(self) -> str:
+        chosen = {"sigma": self.sigma, "the likelihood's power": self.power}
+        text = ", ".join(f"{name} is {value:.3g}" for name, value in chosen.items() if value)
+        if self.reached:
+            return f"{text}, for ESS/K = {self.target:g}"
+        return f"{text}; ESS/K = {self.target:g} cannot be reached by widening the likelihood"
 
 
 @dataclass(frozen=True)
@@ -97,6 +106,12 @@ class Posterior:
         return weights / weights.sum()
 
     @property
+    def log_weights(self) -> Tensor:
+        """``[runs, particles]``, not normalised: a run's mean weight is its evidence."""
+        outcome = self.outcome
+        return outcome.log_weights + outcome.log_evidence[:, None] + math.log(self.weights.shape[1])
+
+    @property
     def _alive(self) -> Tensor:
         return self.outcome.log_evidence > -torch.inf
 
@@ -134,8 +149,12 @@ class Posterior:
         return {name: value.flatten(0, 1)[rows] for name, value in self.values.items()}
 
     def _draw_rows(self, draws: int | None, seed: int | None) -> Tensor:
+        if draws is not None and draws < 1:
+            raise ValueError(f"draws must be at least 1, not {draws}")
         with seeded(seed, self.weights.device):
-            rows = torch.multinomial(self.weights.flatten(), draws or 1, replacement=True)
+            points = torch.rand(draws or 1, dtype=torch.float64, device=self.weights.device)
+        total = self.weights.flatten().cumsum(0)
+        rows = torch.searchsorted(total / total[-1], points, right=True)
         return rows[0] if draws is None else rows
 
     def _identities(self) -> Tensor:
@@ -143,20 +162,21 @@ class Posterior:
         flat = [value.reshape(*self.weights.shape, -1).double() for value in self.values.values()]
         return torch.cat([self.weights[..., None][..., :0], *flat], -1)
 
+    def _distinct(self, rows: Tensor) -> list[Tensor]:
+        """For each run, one key for each different row with more than a negligible weight."""
+        log_weights = self.outcome.log_weights
+        weighty = log_weights > log_weights.amax(1, keepdim=True) - 20
+        # Irrational multipliers tell rows apart without sorting whole rows.
+        multipliers = torch.arange(2, rows.shape[-1] + 2, device="cpu").double().sqrt().sin()
+        keys = (rows.nan_to_num(0.0, 0.0, 0.0) * multipliers).sum(-1)
+        return [run[kept].unique() for run, kept in zip(keys, weighty)]
+
     @cached_property
     def diagnostics(self) -> Diagnostics:
-        weighty = self.outcome.log_weights > self.outcome.log_weights.amax(1, keepdim=True) - 20
-        rows = self._identities().nan_to_num()
-        # Irrational multipliers tell rows apart without sorting whole rows.
-        keys = (rows * torch.arange(2, rows.shape[-1] + 2, device="cpu").double().sqrt().sin()).sum(
-            -1
-        )
         return Diagnostics(
             ess=effective_size(self.weights.log()).tolist(),
-            ancestors=[
-                len(run[kept].unique()) for run, kept in zip(self.outcome.ancestors, weighty)
-            ],
-            distinct=[len(run[kept].unique()) for run, kept in zip(keys, weighty)],
+            ancestors=[len(run) for run in self._distinct(self.outcome.ancestors[..., None])],
+            distinct=[len(run) for run in self._distinct(self._identities())],
             pareto_k=[pareto_k(run) for run in self.outcome.log_weights],
             log_evidence=self.outcome.log_evidence.tolist(),
             stages=(~self.outcome.ess.isnan()).sum(1).tolist(),
@@ -166,12 +186,14 @@ class Posterior:
     def doubts(self) -> list[str]:
         """Every reason that the run gives to distrust it."""
         found, figures, count = list(self.warnings), self.diagnostics, self.weights.shape[1]
-        few = max(0.05 * count, min(5, count / 2))
+        few = max(0.05 * count, 5)
         lowest = float(self.outcome.ess.nan_to_num(math.inf).min())
         if not self._alive.all():
             found.append("a run lost all its particles")
         elif min(figures.ess) < few or lowest < min(few, 20):
             found.append(f"the ESS fell to {min(lowest, *figures.ess):.1f} of {count}")
+        elif self.sequential and len(figures.ess) > 1:
+            found += self._collapsed(few)
         elif min(figures.distinct) < few and self._is_continuous():
             found.append(f"a run has only {min(figures.distinct)} distinct particles")
         elif any(k > 0.7 and ess < 0.3 * count for k, ess in zip(figures.pareto_k, figures.ess)):
@@ -180,6 +202,15 @@ class Posterior:
         if figures.log_evidence_sd**2 > 1 + self.sequential * max(figures.stages) / 50:
             found.append(f"the log evidence has sd {figures.log_evidence_sd:.1f} between runs")
         return found + self._disagreements()
+
+    def _collapsed(self, few: float) -> list[str]:
+        """A filter cannot renew a static parameter. Its last few values differ between runs, as
+        those of a constant or a discrete key do not."""
+        for name, value in self.values.items():
+            keys = self._distinct(value.reshape(*self.weights.shape, -1))
+            if (least := min(map(len, keys))) < few and not torch.isin(keys[0], keys[1]).any():
+                return [f"a run has only {least} distinct values of {name!r}"]
+        return []
 
     def _is_continuous(self) -> bool:
         return any(v.is_floating_point() and v.frac().any() for v in self.values.values())
@@ -212,6 +243,12 @@ class Posterior:
 
         return to_arviz(self)
 
+    def plot_stages(self, path: str | os.PathLike[str] | None = None) -> "Figure":
+        """Each run's temperature, ESS and acceptance by stage, and its evidence."""
+        from inference.plots import plot_stages
+
+        return plot_stages(self, path)
+
     def _extra_groups(self, rows: Tensor) -> dict[str, Any]:
         """More ArviZ groups, given the ``[runs, draws]`` particles that were exported."""
         return {}
@@ -226,8 +263,8 @@ class Posterior:
             mean, sd = self.mean(name), self.sd(name)
             for index in numpy.ndindex(*mean.shape):
                 label = f"{name}{list(index)}" if index else name
-                rows[label] = {"mean": float(mean[index]), "sd": float(sd[index])}
-        return pandas.DataFrame.from_dict(rows, orient="index")
+                rows[label] = [float(mean[index]), float(sd[index])]
+        return pandas.DataFrame.from_dict(rows, orient="index", columns=["mean", "sd"])
 
     def _headline(self) -> list[str]:
         runs, count = self.weights.shape

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 Scheme = Callable[[Tensor], Tensor]
+_BELOW_ONE = 1 - 2**-53
 
 
 def _cumulative(weights: Tensor) -> Tensor:
@@ -32,7 +33,7 @@ def systematic(weights: Tensor, count: int | None = None) -> Tensor:
     offset = torch.rand(len(weights), 1, dtype=torch.float64, device=weights.device)
     if count is not None:
         comb = (torch.arange(count, device=weights.device) + offset) / count
-        return torch.searchsorted(_cumulative(weights), comb, right=True)
+        return torch.searchsorted(_cumulative(weights), comb.clamp_(max=_BELOW_ONE), right=True)
     total = weights.cumsum(-1, dtype=torch.float64)
     scale = weights.shape[1] * (1 + 1e-15) / total[:, -1:]  # rounding must not end below K
     return _from_ends(total.mul_(scale).add_(offset).int())
@@ -43,7 +44,7 @@ def stratified(weights: Tensor) -> Tensor:
     count = weights.shape[1]
     points = torch.rand_like(weights, dtype=torch.float64)
     points = (points + torch.arange(count, device=weights.device)) / count
-    return torch.searchsorted(_cumulative(weights), points, right=True)
+    return torch.searchsorted(_cumulative(weights), points.clamp_(max=_BELOW_ONE), right=True)
 
 
 def multinomial(weights: Tensor) -> Tensor:

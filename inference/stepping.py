@@ -77,12 +77,15 @@ class Weigher(Messenger):
         super().__init__()
         self.particles, self.nesting = particles, nesting
         self.proposing = self.saw_plate = False
+        self.sites = 0
+        self.arguments: tuple[Any, ...] = ()
         self.proposed: dict[str, Tensor] = {}
         self.observed: dict[str, Tensor] = {}
         self.terms: list[tuple[str, Tensor]] = []
 
     def call(self, model: Any, guide: Any, method: str, /, *args: Any, **kwargs: Any) -> None:
         """Run the guide's method and then the model's, on the same draws."""
+        self.arguments = args
         with self:
             if guide is not None:
                 self.proposing = True
@@ -113,6 +116,7 @@ class Weigher(Messenger):
                 f"particles at dimension {-1 - self.nesting}. Use to_event, or state the number "
                 "of plate dimensions as the model's max_plate_nesting."
             )
+        self.sites += 1
         if message["is_observed"]:
             if self.proposing:
                 raise ProgramError(f"the guide observes {name!r}; only the model may")
@@ -154,7 +158,9 @@ class Weigher(Messenger):
             value = value.long() if indexes else value.to(torch.get_default_dtype())
         full = fn.batch_shape + fn.event_shape
         own = full[1:] if len(fn.batch_shape) > self.nesting else full
-        fits = value.shape in (own, full) or _trimmed(value.shape) == _trimmed(own)
+        fits = value.shape == own or _trimmed(value.shape) == _trimmed(own)
+        if not fits and value.shape == full:  # one for each particle: the model made it
+            fits = all(message["value"] is not argument for argument in self.arguments)
         if not fits and not isinstance(fn, dist.Unit):
             raise ValueError(
                 f"the observation for site {name!r} has shape {tuple(value.shape)}, "
@@ -221,10 +227,9 @@ def with_nesting(
         except (RuntimeError, ValueError, IndexError) as error:
             if not weigher.saw_plate and not isinstance(error, TooShallow):
                 raise
-            errors.append(error)
+            errors.append((weigher.sites, error))
         for container, saved in [*before, *contents]:
             container.clear()
             (container.extend if isinstance(container, list) else container.update)(saved)
-    # An error that names a site is the model's own; the rest come of a wrong nesting.
-    named = [e for e in errors if "site" in str(e) and not isinstance(e, TooShallow)]
-    raise (named or errors)[0]
+    # The try that came the furthest had the right nesting, and met the model's own mistake.
+    raise max(errors, key=lambda pair: pair[0])[1]

@@ -10,7 +10,7 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
-from programs.densities import ProgramError, log_density, own_mask, scaled_and_masked
+from programs.densities import ProgramError, log_density, naming, own_mask, scaled_and_masked
 from programs.sites import innermost
 
 
@@ -45,6 +45,9 @@ class Recorder(Messenger):
             raise ProgramError(
                 f"site {name!r} has a flat prior, so no evidence; give it a proper one"
             )
+        elif message["value"] is None:
+            with naming(name):
+                message["value"] = fn.sample()
 
     def _observe(self, name: str, fn: Any, message: dict[str, Any]) -> None:
         own, shape = message["value"], fn.batch_shape + fn.event_shape
@@ -68,7 +71,13 @@ class Recorder(Messenger):
             )
         if not value.isfinite().all():
             value = self.data[name] = _filled(name, fn, message, value, example)
-        message["value"], message["is_observed"] = value, True
+        # The program goes on from a valid value, so that an impossible one breaks nothing later.
+        fitting = example is not None and value.shape == example.shape
+        message["spare"] = example.to(value.dtype) if example is not None and fitting else None
+        message["value"] = (
+            log_density(fn, value, message["spare"])[1].reshape(value.shape) if fitting else value
+        )
+        message["is_observed"] = True
 
     def _converted(self, name: str, given: Any, example: Tensor | None) -> Tensor:
         """A tensor of the site's own type, since the model may go on to index or compute with it."""

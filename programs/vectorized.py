@@ -21,7 +21,7 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from programs.context import default_device, seeded
-from programs.densities import ProgramError, log_density, scaled_and_masked, total
+from programs.densities import ProgramError, log_density, naming, scaled_and_masked, total
 from programs.recording import Recorder
 from programs.sampling import sample_row
 from programs.sites import Layout, Site, elementwise_support
@@ -91,8 +91,10 @@ class _Particle(Messenger):
         elif message["infer"].get("_deterministic"):
             self.recorded[name] = message["value"]
         elif message["is_observed"] or name in program.data:
-            value = message["value"] = program.data.get(name, message["value"])
-            self.scores[name] = scaled_and_masked(log_density(fn, value)[0], message)
+            value, spare = program.data.get(name, message["value"]), program.messages[name]["spare"]
+            terms, valid = log_density(fn, value, spare, rounded=name in program.rounded)
+            message["value"] = value if spare is None else valid
+            self.scores[name] = scaled_and_masked(terms, message)
         else:
             raise _unstable(name)
 
@@ -109,8 +111,9 @@ class _Particle(Messenger):
         value = given
         if self.mode == "clamp" and not site.discrete:
             value = self.values[site.name] = _clamp(given, site, fn)
-        elif self.mode == "draw":
-            value = torch.where(given.isnan(), sample_row(fn, given).to(given.dtype), given)
+        elif self.mode == "draw" and any(self.program.blanks[site.columns]):
+            with naming(site.name):
+                value = torch.where(given.isnan(), sample_row(fn, given).to(given.dtype), given)
             agreeing = self.program.mappers["draw"].agreeing
             self.values[site.name] = value if agreeing is None else value.where(agreeing, given)
         return value
@@ -160,6 +163,8 @@ class Vectorized:
         self.mappers = {mode: Rowwise(partial(self._one, mode), mode == "draw") for mode in modes}
         #: The sites whose distribution depends on no other. They are handled outside vmap.
         self.roots: dict[str, Site] = {}
+        #: The observed sites whose distribution may follow a continuous site.
+        self.rounded = set() if all(site.discrete for site in sites) else {*self.observed}
         self._only_roots = self._find_roots() and len(self.roots) == len(self.messages)
         elements = sum(
             max(message["value"].numel(), message["fn"].shape().numel())
@@ -206,9 +211,10 @@ class Vectorized:
 
     def _pass(self, mode: Mode, values: Tensor, *context: Tensor) -> tuple[Any, ...]:
         count, scores, changed, valid = len(values), {}, {}, {}
+        self.blanks = values.isnan().any(0).tolist() if mode == "draw" else []
         for name, site in self.roots.items():
             value = values[:, site.columns].reshape(count, *site.example.shape)
-            if mode == "draw":
+            if any(self.blanks[site.columns]):
                 drawn = site.fn.sample((count,)).to(value.dtype)
                 value = changed[name] = torch.where(value.isnan(), drawn, value)
             elif mode == "clamp" and not site.discrete:
@@ -236,13 +242,16 @@ class Vectorized:
 
     def _find_roots(self) -> bool:
         """Fill ``roots``, and say whether the program ran to its end."""
-        layout, roots = self.layout, {}
+        layout, rounded, data, roots = self.layout, self.rounded, self.data, {}
 
         class Watcher(Messenger):
             def _pyro_sample(self, message: dict[str, Any]) -> None:
                 if (name := message["name"]) in layout:
                     score = log_density(message["fn"], layout[name].example, masked=False)[0]
                     roots.update({} if is_batched(score) else {name: layout[name]})
+                elif name in rounded:
+                    score = log_density(message["fn"], data.get(name, message["value"]))[0]
+                    rounded.difference_update([] if is_batched(score) else [name])
 
         def watched(*rows: Tensor) -> Tensor:
             self._one("score", *rows, wrap=Watcher())

@@ -1,0 +1,236 @@
+"""Simulation-based calibration (Talts et al., 2018), for weighted particles.
+
+Draw the causes from the prior and the data from the causes, and infer the causes again. If the
+sampler is right, the truth is one more draw from its posterior, so its rank among the particles is
+uniform. Ties, as in a count, are broken at random.
+
+    ranks = inference.sbc(model, observe=["y"], trials=200)
+    ranks.passed
+    ranks.plot("ranks.png")
+"""
+
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy
+import torch
+from pyro import poutine
+from pyro.distributions import Unit
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from inference import api, models
+from inference.posterior import Posterior
+from inference.stepping import is_sequential
+from programs.batch import Scenes, take
+from programs.context import Device, derive_seed, resolve_device, seeded
+from programs.prior import Prior
+from programs.scene import Scene
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+FALSE_ALARMS = 0.01  #: at most this share of right samplers fails, over all the quantities
+POINTS = (0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.98)
+_IMAGES = 32  # in one call to the sampler
+
+#: A posterior, each quantity's true value, and its value in every particle.
+Trial = tuple[Posterior, dict[str, Tensor], dict[str, Tensor]]
+
+
+@dataclass(repr=False, eq=False)
+class Ranks:
+    """The truth's rank in each trial's posterior, from 0 to 1."""
+
+    values: dict[str, Tensor]  #: ``[trials]`` for each scalar quantity
+    converged: Tensor  #: ``[trials]``
+    fits: Tensor | None = None  #: for a scene, ``[trials]``: each false one is a false alarm
+
+    @property
+    def p_values(self) -> dict[str, float]:
+        """For uniformity: the most surprising count of ranks below one of ``POINTS``."""
+        from scipy.stats import binom
+
+        found = {}
+        for name, ranks in self.values.items():
+            counts, law = (ranks.numpy()[:, None] < POINTS).sum(0), binom(len(ranks), POINTS)
+            tail = min(law.cdf(counts).min(), law.sf(counts - 1).min())
+            found[name] = min(float(2 * len(POINTS) * tail), 1.0)
+        return found
+
+    @property
+    def failures(self) -> list[str]:
+        """The quantities whose ranks are not uniform."""
+        return [name for name, p in self.p_values.items() if p < FALSE_ALARMS / len(self.values)]
+
+    @property
+    def passed(self) -> bool:
+        return not self.failures
+
+    def band(self) -> tuple[numpy.ndarray, numpy.ndarray]:
+        """The least and greatest share of ranks below each of ``POINTS`` that passes."""
+        from scipy.stats import binom
+
+        trials = len(self.converged)
+        law, tail = binom(trials, POINTS), FALSE_ALARMS / len(self.values) / (2 * len(POINTS))
+        return law.ppf(tail) / trials, law.isf(tail) / trials
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
+        """A histogram and a cumulative view of the ranks, for the twelve least uniform."""
+        from inference.plots import plot_ranks
+
+        return plot_ranks(self, path)
+
+    def __repr__(self) -> str:
+        verdict = "calibrated" if self.passed else "NOT CALIBRATED: " + ", ".join(self.failures)
+        trials = len(self.converged)
+        lines = [f"Ranks: {trials} trials, {int(self.converged.sum())} converged", verdict]
+        worst = sorted(self.p_values.items(), key=lambda pair: pair[1])[:12]
+        return "\n".join(lines + [f"{name}: p = {p:.2g}" for name, p in worst])
+
+
+def sbc(
+    program: Any,
+    *,
+    observe: Sequence[str] = (),
+    trials: int = 200,
+    sampler: Callable[..., Any] = api.smc,
+    seed: int | None = None,
+    device: Device = None,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    progress: bool = False,
+    **options: Any,
+) -> Ranks:
+    """Check a sampler on a program's own simulations.
+
+    For a Pyro model the quantities are each element of each site, and the log likelihood, which
+    catches a sampler that ignores the data. For a scene they are the count, the noise, the world's
+    sites, the sums of the objects' positions, and the sites of the object nearest a random point.
+
+    Args:
+        program: A Pyro model or a ``programs.Scene``.
+        observe: The sites that are data, besides those with ``obs=``, which are simulated afresh.
+        trials: Simulations, at most 100,000.
+        sampler: Called as :func:`smc` is, with ``options`` such as ``particles`` and ``guide``.
+    """
+    args, kwargs = api.checked_call(program, args, kwargs)
+    trials, where = api.whole_number("trials", trials, 1, 100_000), resolve_device(device)
+    args, kwargs = api.moved(args, kwargs, where)
+    if is_sequential(program):
+        raise ValueError("sbc takes a Pyro model or a Scene, not a model with init and step")
+    observe = [observe] if isinstance(observe, str) else list(observe)
+
+    def infer(observation: Any) -> Any:
+        return sampler(program, observation, device=where, args=args, kwargs=kwargs, **options)
+
+    if isinstance(program, Scene):
+        source = _scene_trials(program, infer, trials, where)
+    else:
+        source = _model_trials(program, observe, infer, trials, where, args, kwargs)
+    ranks: dict[str, list[Tensor]] = {}
+    converged, fits = [], []
+    with seeded(None if seed is None else derive_seed(seed, "sbc"), where), torch.no_grad():
+        for posterior, truth, particles in tqdm(source, total=trials, disable=not progress):
+            for name, value in truth.items():
+                ranks.setdefault(name, []).append(rank(value, particles[name], posterior.weights))
+            converged.append(posterior.converged)
+            fits.append(getattr(posterior, "fits", True))
+    values = {}
+    for name, rows in ranks.items():
+        table = torch.stack(rows, -1)
+        for index in numpy.ndindex(*table.shape[:-1]):
+            values[f"{name}{list(index)}" if index else name] = table[index]
+    flags = torch.tensor([converged, fits], device="cpu")
+    return Ranks(values, flags[0], flags[1] if isinstance(program, Scene) else None)
+
+
+def rank(truth: Tensor, particles: Tensor, weights: Tensor) -> Tensor:
+    """Each element's rank. It is exactly uniform for independent, equally weighted particles."""
+    weights, truth = weights.flatten(), truth.cpu()
+    particles = particles.cpu().reshape(len(weights), *truth.shape)
+    below, tied = (
+        torch.tensordot(weights, side.double(), 1)
+        for side in (particles < truth, particles == truth)
+    )
+    own = weights.square().sum()  # the truth counts as one more effective particle
+    return (below + torch.rand_like(tied) * (tied + own)) / (1 + own)
+
+
+def _model_trials(
+    model: Any,
+    observe: list[str],
+    infer: Callable[[Any], Posterior],
+    trials: int,
+    device: torch.device,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Iterator[Trial]:
+    plain = models.prepare(model, None, None, device, args, kwargs)
+    for name in set(observe) - {*plain.layout.names, *plain.observed}:
+        raise ValueError(f"cannot observe {name!r}; the model's sites are {list(plain.messages)}")
+    for name in plain.observed:
+        message = plain.messages[name]
+        if isinstance(message["fn"], Unit) or (torch.as_tensor(message["scale"]) != 1).any():
+            raise ValueError(f"site {name!r} is a factor or is scaled, so it cannot be simulated")
+    if not (observe := list(dict.fromkeys([*observe, *plain.observed]))):
+        raise ValueError('the model has no data; name its sites, as in observe=["y"]')
+
+    class Simulate(poutine.messenger.Messenger):
+        def _pyro_sample(self, message: dict[str, Any]) -> None:
+            if message["name"] in plain.observed:
+                fn, shape = message["fn"], plain.messages[message["name"]]["value"].shape
+                batch = torch.broadcast_shapes(shape[: len(shape) - fn.event_dim], fn.batch_shape)
+                if batch + fn.event_shape != shape:
+                    raise ValueError(f"site {message['name']!r} is larger than its observation")
+                message["value"] = fn.expand(batch).sample()
+
+    for _ in range(trials):
+        drawn = {name: message["value"] for name, message in plain.trace(Simulate()).items()}
+        data = {name: drawn[name] for name in observe}
+        posterior = infer(data)
+        truth = {name: value for name, value in drawn.items() if name in posterior.values}
+        particles = {name: posterior.values[name].flatten(0, 1) for name in truth}
+        program = models.prepare(model, data, None, device, args, kwargs)
+        rows = {
+            name: torch.cat([drawn[name][None], particles[name].to(device)])
+            for name in program.layout.names
+        }
+        blank = program.blank(1 + posterior.weights.numel())
+        fit = program.run(program.layout.pack(rows, blank)).log_likelihoods.sum(1)
+        yield posterior, truth | {"log likelihood": fit[0]}, particles | {"log likelihood": fit[1:]}
+
+
+def _scene_trials(
+    scene: Scene, infer: Callable[[Any], Any], trials: int, device: torch.device
+) -> Iterator[Trial]:
+    prior, local = scene.prior(device), scene.prior(torch.device("cpu"))
+    for start in range(0, trials, _IMAGES):
+        scenes = prior.sample(min(_IMAGES, trials - start), scene.ladder())
+        posteriors = infer(list(scene.observe(scenes).cpu()))
+        for index, posterior in enumerate(posteriors):
+            true = scenes[index : index + 1].to("cpu")
+            point = torch.rand(2, device="cpu") * true.objects.new_tensor(scene.shape[:0:-1])
+            truth = _quantities(local, true, point)
+            particles = _quantities(local, posterior.particles, point)
+            if "noise" in posterior.values and scene.ladder().rungs > 1:
+                truth["noise"], particles["noise"] = true.noise, posterior.particles.noise
+            yield posterior, {name: value[0] for name, value in truth.items()}, particles
+
+
+def _quantities(prior: Prior, scenes: Scenes, point: Tensor) -> dict[str, Tensor]:
+    """Numbers that do not depend on the order of a scene's objects."""
+    present = scenes.present
+    pixels = scenes.objects.new_zeros(*present.shape, 2)
+    pixels[present] = prior.locate(scenes.objects[present], scenes.world[present.nonzero()[:, 0]])
+    nearest = (pixels - point).norm(dim=-1).masked_fill(~present, math.inf).argmin(1, keepdim=True)
+    chosen = take(scenes.objects, nearest)[:, 0].where(present.any(1, keepdim=True), -math.inf)
+    own = {
+        f"nearest {site.name}": chosen[:, site.columns].reshape(-1, *site.example.shape)
+        for site in prior.each.layout
+    }
+    sums = dict(zip(("sum of x", "sum of y"), pixels.double().sum(1).T))
+    return {"count": scenes.count, **vars(prior.world.layout.unpack(scenes.world)), **sums, **own}
