@@ -50,7 +50,9 @@ def svi(
         The loss at each step that this call took.
     """
     where, estimator, guide = resolve_device(device), elbo or Trace_ELBO(), guide or _no_guide
-    modules = nn.ModuleList([each.to(where) for each in (model, guide) if isinstance(each, nn.Module)])
+    modules = nn.ModuleList(
+        [each.to(where) for each in (model, guide) if isinstance(each, nn.Module)]
+    )
     losses: list[Tensor] = []
 
     def loss(step: int) -> Tensor:
@@ -71,8 +73,15 @@ def svi(
     modules.append(loose)
     if not list(modules.parameters()):
         raise ValueError("neither the model nor the guide has a parameter to fit")
-    optimizer = torch.optim.AdamW(modules.parameters(), lr, (0.9, 0.99), 1e-8, weight_decay, fused=True)
+    optimizer = torch.optim.AdamW(
+        modules.parameters(), lr, (0.9, 0.99), 1e-8, weight_decay, fused=True
+    )
     with pyro.validation_enabled(False):
-        settings = {"job": job, "checkpoint": checkpoint, "schedule": schedule, "progress": progress}
+        settings = {
+            "job": job,
+            "checkpoint": checkpoint,
+            "schedule": schedule,
+            "progress": progress,
+        }
         training.train(modules, loss, [optimizer], steps=steps, seed=seed, **settings)
     return torch.stack(losses).cpu() if losses else torch.zeros(0)

@@ -4,19 +4,25 @@ A :class:`Clip` is only a name and a source. Its frames are decoded one at a tim
 iterated, so a clip of any length takes the memory of one frame.
 """
 
+import hashlib
 import os
 import re
 import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageSequence
+
+from renderers import reading
 
 Frame = NDArray[np.uint8]  # [height, width, 3]
 Size = tuple[int, int]  # (width, height)
@@ -38,12 +44,13 @@ class Clip:
 
     name: str
     source: Any
+    limit: int | None = None  #: read no more frames than this
 
     def __iter__(self) -> Iterator[Frame]:
         """Every frame as 8-bit RGB. Whatever is wrong with the clip is a ValueError naming it."""
         count, shape = 0, None
         try:
-            for count, frame in enumerate(self._decode(), 1):
+            for count, frame in enumerate(islice(self._decode(), self.limit), 1):
                 shape = shape or frame.shape
                 if frame.shape != shape:
                     sizes = [f"{width}×{height}" for height, width, _ in (frame.shape, shape)]
@@ -59,10 +66,25 @@ class Clip:
         if count < 2:
             raise ValueError(f"{self.name}: motion needs two frames or more, and it has {count}")
 
-    @property
+    @cached_property
     def size(self) -> Size:
         height, width, _ = next(iter(self)).shape
         return width, height
+
+    def digest(self) -> str:
+        """A fingerprint of the content. Reading the clip reports any fault, so this does not."""
+        total = hashlib.sha256()
+        with suppress(ValueError, OSError):
+            if isinstance(self.source, Path):
+                for path in (
+                    _children(self.source, STILLS) if self.source.is_dir() else [self.source]
+                ):
+                    with path.open("rb") as file:
+                        total.update(hashlib.file_digest(file, "sha256").digest())
+            else:
+                for frame in self:
+                    total.update(frame.tobytes())
+        return total.hexdigest()[:32]
 
     def resized(self, size: Size) -> Iterator[Frame]:
         return (resize(frame, size) for frame in self)
@@ -78,15 +100,17 @@ class Clip:
         return (_read_animation if suffix in ANIMATIONS | STILLS else _read_movie)(self.source)
 
 
-def find_clips(sources: Any) -> list[Clip]:
+def find_clips(sources: Any, skip: str | os.PathLike[str] | None = None) -> list[Clip]:
     """The clips in a path, a folder, an array, a :class:`Clip`, or a list of any of them.
 
     A folder is searched to any depth. One that holds still images and no videos is itself a clip.
     An array is ``[frames, height, width(, channels)]``, or a batch of those with channels.
+    ``skip`` is a subfolder to leave out, such as the output's.
     """
     if not isinstance(sources, list | tuple) or _holds_frames(sources):
         sources = [sources]
-    found = [clip for source in sources for clip in _find(source)]
+    skipped = None if skip is None else Path(skip).resolve()
+    found = [clip for source in sources for clip in _find(source, skipped)]
     if not found:
         raise ValueError("no clips were given")
     repeats, seen = Counter(clip.name for clip in found), Counter[str]()
@@ -97,7 +121,7 @@ def find_clips(sources: Any) -> list[Clip]:
             name = str(clip.source) if isinstance(clip.source, Path) else f"{name}-{len(clips)}"
         seen[name] += 1
         if seen[name] == 1:
-            clips.append(Clip(name, clip.source))
+            clips.append(Clip(name, clip.source, clip.limit))
     return clips
 
 
@@ -109,7 +133,7 @@ def resize(frame: Frame, size: Size) -> Frame:
     return np.asarray(Image.fromarray(frame).resize(size, method))
 
 
-def _find(source: Any) -> list[Clip]:
+def _find(source: Any, skipped: Path | None) -> list[Clip]:
     if isinstance(source, Clip):
         return [source]
     if not isinstance(source, str | os.PathLike):
@@ -119,10 +143,10 @@ def _find(source: Any) -> list[Clip]:
         return [Clip("array", frames) for frames in batch]
     path = Path(source)
     if not path.exists():
-        raise ValueError(f"{path} does not exist")
+        raise ValueError(f"there is no such file or folder: {path}")
     if not path.is_dir():
         return _in_file(path, path.name)
-    clips = list(_in_folder(path, path))
+    clips = list(_in_folder(path, path, skipped))
     if not clips:
         raise ValueError(f"{path} holds no video, GIF, array or frames")
     return clips
@@ -145,9 +169,7 @@ def _is_batch(path: Path) -> bool:
         return False  # reading the clip will say what is wrong with it
 
 
-def _in_folder(folder: Path, root: Path) -> Iterator[Clip]:
-    if (folder / "agents.json").exists() and (folder / "report.html").exists():
-        return  # our own results
+def _in_folder(folder: Path, root: Path, skipped: Path | None) -> Iterator[Clip]:
     videos = _children(folder, MOVIES | ANIMATIONS | ARRAYS)
     for path in videos:
         yield from _in_file(path, path.relative_to(root).as_posix())
@@ -155,7 +177,9 @@ def _in_folder(folder: Path, root: Path) -> Iterator[Clip]:
         name = root.resolve().name if folder == root else folder.relative_to(root).as_posix()
         yield Clip(name, folder)
     for child in _children(folder):
-        yield from _in_folder(child, root)
+        results = child.name == "clips" and any(folder.glob(".journal.*"))  # from an earlier run
+        if not results and child.resolve() != skipped and not child.is_symlink():
+            yield from _in_folder(child, root, skipped)
 
 
 def _children(folder: Path, suffixes: set[str] | None = None) -> list[Path]:
@@ -163,7 +187,7 @@ def _children(folder: Path, suffixes: set[str] | None = None) -> list[Path]:
     paths = [
         path
         for path in folder.iterdir()
-        if not path.name.startswith(".")
+        if not path.name.startswith((".", "__MACOSX", "@eaDir"))
         and (path.suffix.lower() in suffixes and path.is_file() if suffixes else path.is_dir())
     ]
     return sorted(paths, key=lambda path: re.sub(r"\d+", lambda m: m[0].zfill(20), path.name))
@@ -231,9 +255,16 @@ def _read_movie(path: Path) -> Iterator[Frame]:
 
 
 def _to_frame(pixels: Any) -> Frame:
-    if isinstance(pixels, Image.Image):
-        pixels = pixels.convert("RGB")
-    return np.asarray(pixels)
+    """Any image as 8-bit RGB. Grey shows through transparency, since either extreme may be ink."""
+    if isinstance(pixels, np.ndarray) and pixels.dtype == np.uint8 and pixels.shape[2:] == (3,):
+        return np.asarray(pixels)
+    picture = reading.read(pixels)
+    planes = reading.with_channels(picture.scaled(), 3)
+    if not (planes.min() >= -0.5 and planes.max() <= 1.5):
+        raise ValueError("its pixels must be integers from 0, or finite floats from 0 to 1")
+    if picture.alpha is not None:
+        planes = 0.5 + (planes - 0.5) * picture.alpha
+    return np.asarray(reading.to_image(planes))
 
 
 def sample_evenly(frames: Iterable[Frame], most: int) -> list[Frame]:

@@ -17,9 +17,24 @@ _RADIUS = 3.0  # frames are halved for as long as the movers keep this radius
 def check(name: str, frames: Sequence[Frame]) -> None:
     """Raise a ValueError if the camera moves. ``frames`` are spread over the clip."""
     count = len(frames)
-    pairs = {(a, min(a + max(count // 4, 1), count - 1)) for a in range(0, count - 1, -(-count // 3))}
+    pairs = {
+        (a, min(a + max(count // 4, 1), count - 1)) for a in range(0, count - 1, -(-count // 3))
+    }
     if 2 * sum(_view_changes(frames[a], frames[b]) for a, b in pairs) > len(pairs):
-        raise ValueError(f"{name}: the camera moves, or the whole picture changes; it must be fixed")
+        raise ValueError(
+            f"{name}: the camera moves, or the whole picture changes; it must be fixed"
+        )
+
+
+def screen(clip: Clip) -> None:
+    """Raise a ValueError if a clip is unreadable, filmed by a moving camera, or still."""
+    shrink = max(max(clip.size) / LONGEST, 1)
+    size = max(round(clip.size[0] / shrink), 8), max(round(clip.size[1] / shrink), 8)
+    frames = sample_evenly(clip.resized(size), 16)
+    check(clip.name, frames)
+    first = to_pixels(frames[0])
+    if not any(contrast(to_pixels(frame), first).max() > 2 * FAINTEST for frame in frames[1:]):
+        raise ValueError(f"{clip.name}: nothing moves in it")
 
 
 def _view_changes(before: Frame, after: Frame) -> bool:

@@ -110,7 +110,9 @@ class Collage:
             mask = labels == label
             if mask.sum() >= 12 and strength[mask].max() > self.blob.tolerance(SIMILAR):
                 new = self.blob.cut(self.picture, mask)
-                gaps = [abs(np.subtract(new[1:], old[1:])) - old.sprite.extent for old in self.pieces]
+                gaps = [
+                    abs(np.subtract(new[1:], old[1:])) - old.sprite.extent for old in self.pieces
+                ]
                 if all(gap.max() > 1.5 for gap in gaps):
                     found.append(new)
         return found
@@ -137,7 +139,9 @@ class Collage:
         """With the best piece added at the back or the front; itself if none is worth adding."""
         found = []
         wrong = kernels.magnitude(self.left) > max(self.worst / 3, self.blob.noise)
-        wanted = self.blob.mask & ndimage.maximum_filter(wrong, 7) if self.pieces else self.blob.mask
+        wanted = (
+            self.blob.mask & ndimage.maximum_filter(wrong, 7) if self.pieces else self.blob.mask
+        )
         if self.blob.front is not None:
             wanted = ndimage.maximum_filter(wanted, 7)
         for depth in {0, len(self.pieces)}:

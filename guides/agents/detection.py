@@ -1,9 +1,15 @@
 """A frame's entities, as sprites at places. Nothing here knows which entity is which."""
 
+import pyro
+import pyro.distributions as dist
+import torch
+from torch import nn
+
 from guides.agents import kernels
 from guides.agents.collage import Collage, compose
-from guides.agents.sprites import LARGEST, SAME, SIMILAR, Blob, Piece, Sprite
+from guides.agents.sprites import LARGEST, SAME, SIMILAR, Blob, Piece
 from guides.agents.stage import MOST_SPRITES, Stage
+from programs.agents.picture import Stills
 from programs.agents.tracks import MOST_ENTITIES
 from renderers.video import Frame
 
@@ -78,3 +84,16 @@ class Detector:
             if abs(piece.x - blob.left - width / 2) < width / 2 + 2 * piece.sprite.extent[0]
             and abs(piece.y - blob.top - height / 2) < height / 2 + 2 * piece.sprite.extent[1]
         ]
+
+
+class Placement(nn.Module):
+    """The guide of :class:`programs.agents.picture.Picture`: Normal, about the detections."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.log_scale = nn.Parameter(torch.tensor(-3.0))
+
+    def forward(self, stills: Stills) -> None:
+        near = dist.Normal(stills.position, self.log_scale.exp())
+        with pyro.plate("frames", len(stills.kind)):
+            pyro.sample("position", near.mask(stills.kind[..., None] > 0).to_event(2))

@@ -51,7 +51,9 @@ def _meetings(one: Trail, other: Trail) -> list[tuple[int, int, Trail, Trail]]:
     if stop - start < 4 or not alike:
         return []
     a, b = (trail.places[start - trail.start : stop - trail.start] for trail in (one, other))
-    speeds = np.linalg.norm(np.gradient(a, axis=0), axis=1) + np.linalg.norm(np.gradient(b, axis=0), axis=1)
+    speeds = np.linalg.norm(np.gradient(a, axis=0), axis=1) + np.linalg.norm(
+        np.gradient(b, axis=0), axis=1
+    )
     near = np.linalg.norm(a - b, axis=1) < np.maximum(one.radius, speeds)
     edges = np.flatnonzero(np.diff(near, prepend=False, append=False)).reshape(-1, 2) + start
     return [(int(first), int(last), one, other) for first, last in edges]
@@ -59,10 +61,15 @@ def _meetings(one: Trail, other: Trail) -> list[tuple[int, int, Trail, Trail]]:
 
 def _uncross(one: Trail, other: Trail, start: int, stop: int) -> None:
     """Exchange the two tails at whichever frame of a meeting makes both paths smoothest."""
-    first, last = max(start - 2 * _SPAN, one.start, other.start), min(stop + 2 * _SPAN, one.stop, other.stop)
+    first, last = (
+        max(start - 2 * _SPAN, one.start, other.start),
+        min(stop + 2 * _SPAN, one.stop, other.stop),
+    )
     if last - first < 4 or start >= last:
         return
-    paths = np.stack([_filled(trail)[first - trail.start : last - trail.start] for trail in (one, other)])
+    paths = np.stack(
+        [_filled(trail)[first - trail.start : last - trail.start] for trail in (one, other)]
+    )
     cuts = range(max(start - first, 1), min(stop - first + 1, last - first))
     options = [paths] + [np.concatenate([paths[:, :cut], paths[::-1, cut:]], 1) for cut in cuts]
     costs = [_roughness(option) + 0.5 * (index > 0) for index, option in enumerate(options)]
@@ -70,7 +77,9 @@ def _uncross(one: Trail, other: Trail, start: int, stop: int) -> None:
         return
     cut = first + cuts[np.argmin(costs) - 1]
     for field in ("places", "looks", "status"):
-        (a, a_tail), (b, b_tail) = (np.split(getattr(t, field), [cut - t.start]) for t in (one, other))
+        (a, a_tail), (b, b_tail) = (
+            np.split(getattr(t, field), [cut - t.start]) for t in (one, other)
+        )
         setattr(one, field, np.concatenate([a, b_tail]))
         setattr(other, field, np.concatenate([b, a_tail]))
 

@@ -1,7 +1,7 @@
 """The inner loops of sprite fitting, compiled: they work on windows of a few hundred pixels.
 
 A sprite is premultiplied RGBA with a clear border, and ``(x, y)`` is where its top left pixel lands
-in a window. ``under`` is the picture beneath a sprite and ``cover`` the premultiplied RGBA above it.
+in a window. ``under`` is the picture beneath a sprite, and ``cover`` the RGBA above it.
 """
 
 import numpy as np
@@ -67,7 +67,9 @@ def _between(image: Pixels, row: int, column: int, channel: int, x: Single, y: S
 
 
 @_compiled
-def cut(target: Pixels, under: Pixels, mask: NDArray[np.bool_], noise: float) -> tuple[Pixels, int, int]:
+def cut(
+    target: Pixels, under: Pixels, mask: NDArray[np.bool_], noise: float
+) -> tuple[Pixels, int, int]:
     """The sprite that turns ``under`` into ``target`` within ``mask``, and where it lies.
 
     A pixel is as opaque as its difference is large beside the largest of its neighbours'.
@@ -113,7 +115,7 @@ def moments(sprite: Pixels) -> tuple[float, ...]:
 def isolate(
     image: Pixels, backdrop: Pixels, labels: NDArray[np.int32], label: int, box: tuple[int, ...]
 ) -> tuple[Pixels, Pixels, NDArray[np.bool_]]:
-    """The window ``(top, bottom, left, right)`` with only one label's pixels, bare, and as a mask."""
+    """The window ``(top, bottom, left, right)`` with one label's pixels, bare, and as a mask."""
     top, bottom, left, right = box
     under, mask = backdrop[top:bottom, left:right].copy(), labels[top:bottom, left:right] == label
     target = under.copy()
@@ -171,7 +173,9 @@ def scan(
                     for channel in range(3):
                         below = under[row, column, channel]
                         error = target[row, column, channel] - cover[row, column, channel]
-                        change = through * (sprite[row - top, column - left, channel] - alpha * below)
+                        change = through * (
+                            sprite[row - top, column - left, channel] - alpha * below
+                        )
                         gain += change * (np.float32(2) * (error - through * below) - change)
             if gain > best[0]:
                 best = (float(gain), float(left), float(top))

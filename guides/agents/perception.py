@@ -1,4 +1,4 @@
-"""From clips to tracks. What is learnt is a working size, a usual backdrop and an album of looks."""
+"""From clips to tracks. It learns a working size, a usual backdrop and an album of looks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,10 +11,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from guides.agents import camera, kernels
+from guides.agents.detection import Detector
 from guides.agents.hindsight import revised
-from guides.agents.sprites import Sprite
+from guides.agents.sprites import Sprite, to_pixels
 from guides.agents.stage import Stage, common_ground, recurring, survey
 from guides.agents.tracking import SEEN, Trail, follow
+from programs.agents.picture import Stills
 from programs.agents.tracks import Tracks
 from renderers.video import Clip, Frame, Size, sample_evenly
 
@@ -92,6 +94,24 @@ class Perception:
         tracks, looks = _tabulate(trails, count, stage, album)
         return Sighting(tracks, looks, album.sprites, stage, source)
 
+    def stills(self, clips: Sequence[Clip], most: int = 64) -> Stills | None:
+        """Frames in which every entity has a known look, or None if there are none."""
+        rows, clips = [], clips[:: -(-len(clips) // (most // 4))]
+        for clip in (each for each in clips if camera.fitted(each.size, self.size) == self.size):
+            frames = sample_evenly(clip.resized(self.size), max(8, most // len(clips)))
+            stage = survey(frames, self.stage, learn=False)
+            for frame in frames:
+                pieces = Detector(stage)(frame)
+                if pieces and all(piece.sprite.kind for piece in pieces):
+                    slots = torch.tensor([(sprite.kind, x, y) for sprite, x, y in pieces]).float()
+                    rows.append((to_pixels(frame), stage.backdrop, slots))
+        if not rows:
+            return None
+        images, backdrops, found = zip(*rows)
+        planes = (torch.from_numpy(np.stack(each)).movedim(-1, 1) for each in (images, backdrops))
+        slots = torch.nn.utils.rnn.pad_sequence(list(found), batch_first=True)
+        return Stills(next(planes), next(planes), slots[..., 0].long(), slots[..., 1:])
+
     def tensors(self) -> dict[str, Tensor]:
         sprites = {f"sprite/{sprite.kind}": sprite.pixels for sprite in self.stage.sprites}
         arrays = {"backdrop": self.stage.backdrop, **sprites}
@@ -104,10 +124,19 @@ class Perception:
         height, width, _ = tensors["backdrop"].shape
         return cls((width, height), Stage(tensors["backdrop"].numpy(), sprites=sprites))
 
-    def colours(self) -> Tensor:
-        """``[kinds + 1, 3]``: each kind's colour summed over its pixels; zero for the unknown."""
-        sums = [sprite.pixels[..., :3].sum((0, 1)) for sprite in self.stage.sprites]
-        return torch.from_numpy(np.array([np.zeros(3), *sums], np.float32))
+    def album(self) -> Tensor:
+        """The known sprites as glimpses, by kind. That of kind 0, the unknown, is blank."""
+        known = glimpses(self.stage.sprites)
+        return torch.cat([known.new_zeros(1, *known.shape[1:]), known])
+
+
+def glimpses(sprites: Sequence[Sprite]) -> Tensor:
+    """``[sprites, 4, side, side]``: premultiplied RGBA, with each centroid in the middle."""
+    half = max((max(sprite.pixels.shape[:2]) * 2 // 3 + 1 for sprite in sprites), default=1)
+    canvases = np.zeros((len(sprites), 2 * half + 1, 2 * half + 1, 4), np.float32)
+    for canvas, sprite in zip(canvases, sprites):
+        kernels.paint(canvas, sprite.pixels, half - sprite.x, half - sprite.y)
+    return torch.from_numpy(canvases).permute(0, 3, 1, 2)
 
 
 class _Album:
@@ -145,7 +174,9 @@ class _Album:
         return kind if gap < _ALIKE * own.max() else 0
 
 
-def _tabulate(trails: list[Trail], frames: int, stage: Stage, album: _Album) -> tuple[Tracks, Tensor]:
+def _tabulate(
+    trails: list[Trail], frames: int, stage: Stage, album: _Album
+) -> tuple[Tracks, Tensor]:
     shape = frames, len(trails)
     position, radius = np.zeros((*shape, 2), np.float32), np.zeros(shape, np.float32)
     present, seen, opening = np.zeros((3, *shape), bool)

@@ -2,7 +2,7 @@
 
 The median of many frames still holds whatever stood still, and goals usually do. Walls, grids,
 stripes and gradients repeat from row to row, whereas entities do not, so a median over like rows
-lifts them off. A backdrop that many clips share is found once, and then recognised from a single frame.
+lifts them off. A backdrop that many clips share is found once, and recognised from one frame.
 """
 
 from collections import Counter
@@ -97,7 +97,9 @@ class Stage:
         inner = slice(row, row + height), slice(column, column + width)
         target[inner], mask[inner] = blob.target, blob.mask
         front = np.concatenate([backdrop * alpha, alpha], -1, dtype=np.float32)
-        return replace(blob, left=left, top=top, target=target, backdrop=backdrop, mask=mask, front=front)
+        return replace(
+            blob, left=left, top=top, target=target, backdrop=backdrop, mask=mask, front=front
+        )
 
 
 def survey(frames: Sequence[Frame], shared: Stage | None = None, learn: bool = True) -> Stage:
@@ -148,7 +150,9 @@ def recurring(blobs: Iterable[Blob], known: Sequence[Sprite] = (), least: int = 
 
 def _is_compound(blob: Blob, parts: list[Sprite]) -> bool:
     """Small discs can roughly fill a larger one, so parts of one colour must fit it closely."""
-    collage = compose(blob, [part for part in parts if part.area < 1.1 * blob.whole.sprite.area], [])
+    collage = compose(
+        blob, [part for part in parts if part.area < 1.1 * blob.whole.sprite.area], []
+    )
     if not collage.matches(SIMILAR) and collage.split():
         return True
     if len(collage.pieces) < 2:

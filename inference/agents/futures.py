@@ -29,7 +29,7 @@ def action_after_next(model: AgentModel, passage: Passage) -> Tensor:
     change = view.velocity.new_zeros(*view.is_me.shape, CHANGE)
     change[view.rows, me] = model.effects.mean(view.velocity, action)
     later = model.view(model.looks.advance(view.state, change), me)
-    policy = model.pursuit(later, model.effects.effect, True)[0][view.rows, goal]
+    policy = model.pursuit(later, model.effects)[0][view.rows, goal]
     return (weights[..., None] * policy.view(*best.shape, -1)).sum(2) / weights.sum(2, keepdim=True)
 
 
@@ -59,7 +59,7 @@ def rollouts(
     states = [state]
     for step in range(steps):
         view = model.view(state[sample], me)
-        policy, wish, switch = model.pursuit(view, model.effects.effect, True)
+        policy, wish, switch = model.pursuit(view, model.effects)
         if step:
             goal = _draw(wish).where(switch[view.rows, goal].bernoulli().bool(), goal)
         action = _draw(policy[view.rows, goal].where(is_agent[:, None], model.habit(view)))

@@ -47,7 +47,9 @@ class Corpus:
         width = max(window.entities for window, _ in tables)
         states = [model.looks.situate(window.widened(width))[lead:] for window, lead in tables]
         self.states = Situation.join(states).to(device)
-        self.widths = torch.cat([s.kind.new_full((len(s),), w.entities) for s, (w, _) in zip(states, tables)])
+        self.widths = torch.cat(
+            [s.kind.new_full((len(s),), w.entities) for s, (w, _) in zip(states, tables)]
+        )
         self.starts, self.lengths, self.me = torch.tensor(pieces, device=device).T
         self.rows = int(self.lengths.sum())
 
@@ -63,7 +65,7 @@ class Corpus:
 
 def learn(
     clips: Sequence[Tracks],
-    colours: Tensor,
+    album: Tensor,
     size: tuple[int, int],
     *,
     steps: int | None = None,
@@ -74,13 +76,13 @@ def learn(
     """A model of these tracks. ``options`` are :func:`inference.svi`'s checkpoint and progress.
 
     Args:
-        colours: Each known look's colour, summed over its pixels, after a row for the unknown.
+        album: Each kind's glimpse, ``[kinds + 1, 4, side, side]``.
         steps: By default 25 passes over the data, and at most 2,500 steps.
     """
     where, cpu = resolve_device(device), torch.device("cpu")
     with seeded(seed, cpu):
-        model = AgentModel(len(colours) - 1, size)
-        model.looks.fit(clips, colours)
+        model = AgentModel(len(album) - 1, size)
+        model.looks.fit(clips, album)
         corpus = Corpus(model, clips, where)
     model.to(where).experience.fill_(corpus.rows)
     with seeded(seed, where):

@@ -86,7 +86,9 @@ def read(model: AgentModel, tracks: Tracks) -> Reading:
         passive = factors.passive()
         gains = passage.pursued - passive
         before = odds[who, None] + gains.cumsum(1) - gains
-        mixed = torch.logaddexp(functional.logsigmoid(before) + gains, functional.logsigmoid(-before))
+        mixed = torch.logaddexp(
+            functional.logsigmoid(before) + gains, functional.logsigmoid(-before)
+        )
         surprise[cells] = -((mixed + passive + factors.offset) * factors.valid).T
         odds[who] += gains.sum(1)
         smoothed = factors.smoothed(passage.goals)
@@ -96,7 +98,9 @@ def read(model: AgentModel, tracks: Tracks) -> Reading:
         confidence[cells] = best.values.T * has_goal
         pursued = ((smoothed / factors.by_goal())[..., None] * factors.policy).sum(2)
         habitual = factors.habit / passive.exp()[..., None]
-        chances = torch.lerp(habitual, pursued, odds[who, None, None].sigmoid()) * factors.likelihood
+        chances = (
+            torch.lerp(habitual, pursued, odds[who, None, None].sigmoid()) * factors.likelihood
+        )
         actions[cells] = chances.argmax(-1).where(factors.valid, -1).T
     odds = odds.where(movers(model, tracks), -torch.inf)
     trust = model.experience / (model.experience + _HALF_TRUST)

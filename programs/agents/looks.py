@@ -56,8 +56,8 @@ class Looks(nn.Module):
         self.register_buffer("mobility", torch.zeros(kinds + 1))
         self.register_buffer("speed", torch.ones(()))
 
-    def fit(self, clips: Sequence[Tracks], colours: Tensor) -> None:
-        """Fill the tables by counting. ``colours`` is each kind's colour, summed over its pixels."""
+    def fit(self, clips: Sequence[Tracks], album: Tensor) -> None:
+        """Fill the tables by counting. ``album`` is each kind's premultiplied RGBA, centred."""
         count, columns = len(self.family), []
         for index, tracks in enumerate(clips):
             valid = tracks.seen[1:] & tracks.seen[:-1] & tracks.moves()
@@ -77,12 +77,21 @@ class Looks(nn.Module):
         faces[0] = False
         self.heading[faces] = functional.normalize(pull[faces], dim=-1)
 
+        # A look that was only ever seen on the spot faces the way of the one most like it.
+        related = torch.zeros_like(faces).index_fill_(0, after[faces[before]], True) & ~faces
+        related[0] = False
+        if related.any():
+            self.heading[related] = self.heading[faces][_nearest(album[related], album[faces])]
+            faces |= related
+
         turned = (self.heading[before] * self.heading[after]).sum(-1) < 0.95
         turned &= faces[before] & faces[after]
         links = (before * count + after)[turned].bincount(minlength=count**2).view(count, count)
         links = (links > 1) & (links > 0.1 * links.sum(1, keepdim=True))
         self.family.copy_(torch.as_tensor(connected_components(links.cpu().numpy())[1]))
-        self.colour.copy_(_means(colours / _PATCH, self.family, count)[self.family])
+        self.colour.copy_(
+            _means(album[:, :3].sum((2, 3)) / _PATCH, self.family, count)[self.family]
+        )
         families = torch.cat([self.family[tracks.kind[tracks.opening]] for tracks in clips])
         moves = torch.cat([t.moves().expand_as(t.opening)[t.opening] for t in clips]).float()
         self.mobility.copy_(_means(moves[:, None], families, count)[self.family, 0])
@@ -130,6 +139,12 @@ class Looks(nn.Module):
             "altered": self.family[kind] != self.family[state.kind],
         }
         return Situation(**dict(state.items()) | new)
+
+
+def _nearest(sprites: Tensor, others: Tensor) -> Tensor:
+    """For each sprite, the other one that matches it best after a shift of up to two pixels."""
+    overlap = functional.conv2d(sprites, others, padding=2).amax((2, 3))
+    return (2 * overlap - others.square().sum((1, 2, 3))).argmax(1)
 
 
 def _means(values: Tensor, groups: Tensor, count: int, doubt: float = 1e-6) -> Tensor:

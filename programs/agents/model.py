@@ -9,6 +9,7 @@
 Given the slots, entities are independent, and actions and goals are summed out exactly.
 """
 
+import math
 from dataclasses import dataclass
 
 import pyro
@@ -22,6 +23,7 @@ from programs.agents.policies import Habit, Pursuit, View
 from programs.agents.tracks import Table
 
 ACTIONS = 24
+_BONUS = 0.7
 _TOLL = 0.05  # nats a step that a goal must earn before a track trains the agents' policy
 _DIRECTNESS = 0.15  # and the share of its path that must bring it nearer to its goals
 
@@ -51,14 +53,16 @@ class Factors(Table):
         """Filter an agent's goal.
 
         Returns each step's log density less the offset, the goal's distribution before each step,
-        and the one after the last. ``bonus`` favours goals that are approached.
+        and the one after the last. In training, a ``bonus`` favours accounts in which goals are
+        approached, and are changed seldom.
         """
-        evidence = self.by_goal()
+        evidence, wishes = self.by_goal(), self.wish
         if bonus:
+            wishes = wishes * math.exp(-2 * bonus)
             evidence = evidence * (bonus * self.progress.clamp(-1, 1)).exp()
         belief = self.wish[:, 0] if belief is None else belief
         totals, beliefs = [], []
-        for wish, switch, fit in zip(self.wish.unbind(1), self.switch.unbind(1), evidence.unbind(1)):
+        for wish, switch, fit in zip(wishes.unbind(1), self.switch.unbind(1), evidence.unbind(1)):
             leaving = belief * switch
             beliefs.append(torch.addcmul(belief - leaving, leaving.sum(-1, keepdim=True), wish))
             belief = beliefs[-1] * fit
@@ -116,12 +120,11 @@ class AgentModel(nn.Module):
 
     def factors(self, steps: Steps, careful: bool = True) -> Factors:
         view = self.view(steps.before, steps.me)
-        policy, wish, switch = self.pursuit(view, self.effects.effect, careful)
+        policy, wish, switch = self.pursuit(view, self.effects, careful)
         change = self.looks.change(view.mine, steps.after)
         valid = view.mine.seen & steps.after.seen
         log_likelihood = self.effects.log_prob(view.velocity, change) * valid[:, None]
         offset = log_likelihood.detach().amax(-1)
-        step = change[:, :2] * valid[:, None]
         rows = Factors(
             policy,
             wish,
@@ -129,14 +132,17 @@ class AgentModel(nn.Module):
             self.habit(view),
             (log_likelihood - offset[:, None]).exp(),
             offset,
-            (view.direction * step[:, None]).sum(-1),
-            step.norm(dim=-1),
+            view.progress(change[:, None])[..., 0] * valid[:, None],
+            change[:, :2].norm(dim=-1) * valid,
             valid,
         )
         # A cell outside its track holds a neighbour's probabilities, and observes nothing.
         table = rows[(steps.layout.flatten().cumsum(0) - 1).clamp(min=0).view_as(steps.layout)]
         inside = steps.layout[..., None]
-        table.likelihood, table.progress = table.likelihood.where(inside, 1), table.progress * inside
+        table.likelihood, table.progress = (
+            table.likelihood.where(inside, 1),
+            table.progress * inside,
+        )
         for name in ("offset", "length", "valid"):
             setattr(table, name, getattr(table, name) * steps.layout)
         return table
@@ -148,17 +154,20 @@ class AgentModel(nn.Module):
         moving, with no goal. An entity is then an agent if a goal predicts it better.
         """
         factors = self.factors(steps, careful=done > 0.2)
-        increments, goals, _ = factors.forward(bonus=max(0.0, 1 - done / 0.2))
-        pursued, passive = increments.sum(1), factors.passive().sum(1)
-        directness = (goals * factors.progress).sum((1, 2)) / (factors.length.sum(1) + 1e-3)
-        excess = pursued - passive.detach() - _TOLL * factors.valid.sum(1)
-        excess = excess - 30.0 * (directness < _DIRECTNESS)
+        guided, passive = factors.forward(bonus=_BONUS)[0].sum(1), factors.passive().sum(1)
+        with torch.no_grad():
+            increments, goals, _ = factors.forward()
+            directness = (goals * factors.progress).sum((1, 2)) / (factors.length.sum(1) + 1e-3)
+            excess = increments.sum(1) - passive - _TOLL * factors.valid.sum(1)
+            # Until the policy has had time to learn, a track that heads for something is an agent's.
+            trust = min(max((done - 0.2) / 0.4, 0.0), 1.0)
+            hunch = 10 * (directness - directness.median().clamp(max=0.5))
+            excess = trust**2 * excess + (1 - trust) * hunch - 30.0 * (directness < _DIRECTNESS)
         first = steps.layout.sum(1).cumsum(0) - steps.layout.sum(1)
-        with pyro.plate("tracks", len(pursued)):
+        odds = self.prior(steps.before.kind[first, steps.me[first]]) * trust
+        with pyro.plate("tracks", len(guided)):
             pyro.factor("control", passive + factors.offset.sum(1))
-            if done < 0.15:
-                pyro.factor("pursuit", pursued)
-                return
-            odds = self.prior(steps.before.kind[first, steps.me[first]])
-            agency = pyro.sample("agency", dist.Bernoulli(logits=odds), infer={"enumerate": "parallel"})
-            pyro.factor("pursuit", agency * excess)
+            agency = pyro.sample(
+                "agency", dist.Bernoulli(logits=odds), infer={"enumerate": "parallel"}
+            )
+            pyro.factor("pursuit", agency * (excess * (done > 0.1) + guided - guided.detach()))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from programs.agents.effects import Effects
 from programs.agents.looks import MEMORY, Looks, Situation, rotate
 
 _OWN, _PLACE, _EMBEDDING = 13, 9, 8
@@ -58,7 +59,13 @@ class View:
         """Where each entity is, at several scales."""
         steps, nearness = self.offset / self.speed, (-self.gap / 4).exp().clamp(max=3)
         far = self.offset * (4 / max(self.size))
-        return torch.cat([self.direction, steps.tanh(), (steps / 3).tanh(), far, nearness[..., None]], -1)
+        return torch.cat(
+            [self.direction, steps.tanh(), (steps / 3).tanh(), far, nearness[..., None]], -1
+        )
+
+    def progress(self, changes: Tensor) -> Tensor:
+        """``[rows, entities, changes]``: how far each change moves or turns me towards each."""
+        return self.direction @ (changes[..., :2] + 0.7 * changes[..., 2:4]).mT
 
     def obstacles(self) -> Tensor:
         """``[rows, goals, obstacles, 13]``: the entities that lie most in the way of each goal."""
@@ -107,7 +114,9 @@ class Pursuit(nn.Module):
         self.wish = _mlp(3 * _EMBEDDING + 4, 48, 48, 1)
         self.loyalty = nn.Parameter(torch.zeros(()))
 
-    def forward(self, view: View, effects: Tensor, careful: bool) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(
+        self, view: View, effects: Effects, careful: bool = True
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """P(action | goal), P(goal | choosing afresh) and P(choosing afresh | goal).
 
         Args:
@@ -116,27 +125,39 @@ class Pursuit(nn.Module):
         looks = 3 * self.embedding(view.family) * view.state.present[..., None]
         mine, places = looks[view.rows, view.me], view.places()
         hidden = self.own(torch.cat([view.own, mine], -1))[:, None]
-        hidden = hidden + self.goal(torch.cat([places, view.velocities.clamp(-4, 4), view.walls], -1))
+        hidden = hidden + self.goal(
+            torch.cat([places, view.velocities.clamp(-4, 4), view.walls], -1)
+        )
         if careful:
             hidden = hidden + self.way(self.obstacle(view.obstacles()).max(2).values)
         output = self.policy(functional.silu(hidden))
         logits, haste, restless = output[..., :-2], output[..., -2:-1], output[..., -1]
-        pushes = effects[:, :2].detach()
-        progress = view.direction @ (pushes / pushes.norm(dim=-1).mean().clamp(min=0.05)).T
-        policy = _with_slips(logits + functional.softplus(haste) * progress.clamp(-2, 2))
+        progress = view.progress(effects.means(view.velocity).detach())
+        policy = _with_slips(logits + functional.softplus(2 + 4 * haste) * progress.clamp(-2, 2))
 
         if self.training:  # so that a look which is new later on gets the base rate
             strange = torch.rand(view.family.shape, device=looks.device) < 0.05
-            looks = torch.where((strange & view.others)[..., None], 3 * self.embedding.weight[0], looks)
+            looks = torch.where(
+                (strange & view.others)[..., None], 3 * self.embedding.weight[0], looks
+            )
         claim = view.claims()
-        relation = [view.distance * (4 / max(view.size)), places[..., -1], claim, (claim + 0.01).log()]
+        relation = [
+            view.distance * (4 / max(view.size)),
+            places[..., -1],
+            claim,
+            (claim + 0.01).log(),
+        ]
         context = torch.cat([mine, looks.sum(1) / 3], -1)[:, None].expand(-1, looks.shape[1], -1)
         wish = 3 * self.wish(torch.cat([looks, context, torch.stack(relation, -1)], -1))[..., 0]
         # An entity that is alone has itself for a goal, and drops it as soon as it can.
         wish = wish.masked_fill(~view.others, -1e4).masked_fill(view.is_me, -1e3).softmax(-1)
         options = view.others.sum(-1, keepdim=True)
-        wish = torch.where(options > 0, 0.998 * wish + 0.002 * view.others / options.clamp(min=1), wish)
-        switch = (2 * restless - 3 - 3 * self.loyalty * (wish + 0.01).log()).sigmoid().clamp(min=1e-3)
+        wish = torch.where(
+            options > 0, 0.998 * wish + 0.002 * view.others / options.clamp(min=1), wish
+        )
+        switch = (
+            (2 * restless - 3 - 3 * self.loyalty * (wish + 0.01).log()).sigmoid().clamp(min=1e-3)
+        )
         return policy, wish, torch.where(view.others, switch, 1.0)
 
 
@@ -153,7 +174,13 @@ class Habit(nn.Module):
         touch = (2 * (2 - gap)).sigmoid() * view.others
         relative = (view.velocities - view.velocity[:, None]).clamp(-4, 4)
         closing = (relative * view.direction).sum(-1, keepdim=True)
-        pair = [view.direction, relative, closing, gap.clamp(-3, 5)[..., None], view.mobility[..., None]]
+        pair = [
+            view.direction,
+            relative,
+            closing,
+            gap.clamp(-3, 5)[..., None],
+            view.mobility[..., None],
+        ]
         contacts = (self.contact(torch.cat(pair, -1)) * touch[..., None]).sum(1)
         ahead = view.mine.position + view.mine.trail[:, 0]
         edges = torch.cat([ahead, ahead.new_tensor(view.size) - 1 - ahead], -1)

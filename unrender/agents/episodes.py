@@ -36,7 +36,11 @@ def play(
         if policy is not None:
             action = policy(observation)
         else:
-            action = {a: spaces[a].sample() for a in env.agents} if several else env.action_space.sample()
+            action = (
+                {a: spaces[a].sample() for a in env.agents}
+                if several
+                else env.action_space.sample()
+            )
         observation, _, ended, cut, _ = env.step(action)
         actions.append(list(action.values()) if several else [action])
         rows.append(_look(env, size))
@@ -92,7 +96,9 @@ class Demonstrations:
                 int(random.integers(len(self.world.actions))) if random.random() < self.noise else a
                 for a in self.env.unwrapped.expert()
             ]
-            return dict(zip(self.env.agents, actions)) if hasattr(self.env, "agents") else actions[0]
+            return (
+                dict(zip(self.env.agents, actions)) if hasattr(self.env, "agents") else actions[0]
+            )
 
         return play(self.env, policy, steps=self.world.steps, seed=seed, size=FRAME_SIZE)
 

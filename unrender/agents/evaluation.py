@@ -6,8 +6,10 @@ familiar validation episodes, and on nothing else. The goal needs no fitting: it
 likeliest goal slot lies within 4 pixels of the entity that the scripted agent is heading for.
 """
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,28 +18,27 @@ from torch import Tensor
 from torch.nn import functional
 from tqdm.auto import tqdm
 
+from guides import storage
 from guides.agents.perception import Perception
+from inference.agents import paper
 from inference.agents.futures import action_after_next
+from inference.agents.observer import Observer
 from inference.agents.reading import passages
 from programs.agents.model import AgentModel
 from programs.agents.tracks import MOST_ENTITIES, Table, Tracks
+from programs.context import Device
 from renderers.video import Clip
-from unrender.agents import probes
+from unrender.agents import probes, ranking
 from unrender.agents.episodes import Demonstrations, Episode
 from unrender.agents.probes import percent
-from unrender.agents.worlds import FRAME_SIZE, WORLDS
+from unrender.agents.training import model_path
+from unrender.agents.worlds import FRAME_SIZE, WORLDS, splits
+from unrender.inputs import Input
 
 FORMAT = 1
-NOISE = 0.1
 _NEAR = 4.0
 
 Case = tuple[Episode, Tracks]
-
-
-def splits(world: str) -> dict[str, tuple[str, float]]:
-    """Each split's variant, and its share of random actions."""
-    tests = {variant: (variant, 0.0) for variant in WORLDS[world].variants}
-    return {"validation": ("familiar", 0.0), **tests, "noisy": ("familiar", NOISE)}
 
 
 def collect(
@@ -121,7 +122,9 @@ def _rows(model: AgentModel, episode: Episode, tracks: Tracks, lag: int) -> Rows
 def score(world: str, model: AgentModel, cases: Mapping[str, list[Case]]) -> dict[str, Any]:
     """Percentages, as ``{measure: {split: value}}``."""
     lag, classes = WORLDS[world].lag, len(WORLDS[world].actions)
-    tables = {name: Rows.join([_rows(model, *c, lag) for c in each]) for name, each in cases.items()}
+    tables = {
+        name: Rows.join([_rows(model, *c, lag) for c in each]) for name, each in cases.items()
+    }
     fit = tables.pop("validation")
     early, late, slot = (
         probes.linear(features, fit.action, classes)
@@ -172,6 +175,61 @@ def ceiling(world: str, episodes: int | None, seed: int) -> dict[str, float]:
 
     count = episodes or WORLDS[world].tests
     states, actions = labelled("familiar", 0.0, 6 * count, "ceiling")
-    predict = probes.network(states, actions, len(WORLDS[world].actions), max(len(states) // 12, 20))
+    predict = probes.network(
+        states, actions, len(WORLDS[world].actions), max(len(states) // 12, 20)
+    )
     tests = {name: labelled(*each, count, name) for name, each in list(splits(world).items())[1:]}
     return {name: percent(predict(states) == actions) for name, (states, actions) in tests.items()}
+
+
+def evaluate(
+    world: str,
+    out: storage.PathLike | None = None,
+    *,
+    model: storage.PathLike | None = None,
+    episodes: int | None = None,
+    seed: int = 0,
+    device: Device = None,
+    overwrite: bool = False,
+    progress: bool = False,
+) -> dict[str, Any]:
+    """Score a model file, by default the world's shipped one, and write ``out/scores.json``."""
+    if world not in WORLDS:
+        raise ValueError(f"the worlds are {', '.join(WORLDS)}, not {world!r}")
+    source, path = model_path(model or world), Path(out or ".") / "scores.json"
+    job = {"world": world, "model": Input("", source).digest(), "episodes": episodes, "seed": seed}
+    header = json.dumps({"format": FORMAT, **job, "lag": WORLDS[world].lag}, indent=1)
+    if (
+        out
+        and path.exists()
+        and not overwrite
+        and not path.read_bytes().startswith(header[:-2].encode())
+    ):
+        raise ValueError(f"{path} is there from another run; pass --overwrite to replace it")
+    if _has_paper_parts(source):
+        scores = ranking.score(world, paper.PaperModel.load(source, device), episodes, seed)
+    else:
+        observer = Observer.load(source, device)
+        cases = collect(world, observer.perception, episodes, seed, progress)
+        scores = score(world, observer.model, cases)
+        scores["action_supervised"] = ceiling(world, episodes, seed)
+    scores = json.loads(header) | scores
+    if out:
+        with storage.atomic(path) as scratch:
+            scratch.write_text(json.dumps(scores, indent=1) + "\n")
+    return scores
+
+
+def _has_paper_parts(path: Path) -> bool:
+    try:
+        return bool(storage.load(path, paper.KIND))
+    except ValueError:
+        return False
+
+
+def table(scores: Mapping[str, Any]) -> str:
+    """The measures as rows and the splits as columns."""
+    rows = {name: each for name, each in scores.items() if isinstance(each, dict)}
+    lines = [" " * 20 + "".join(f"{split:>20}" for split in rows["action"])]
+    lines += [f"{n:20}" + "".join(f"{v!s:>20}" for v in row.values()) for n, row in rows.items()]
+    return "\n".join(lines)

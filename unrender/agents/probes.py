@@ -32,7 +32,9 @@ def linear(features: Tensor, labels: Tensor, classes: int) -> Callable[[Tensor],
     return lambda rows: logits(rows).argmax(-1)
 
 
-def network(features: Tensor, labels: Tensor, classes: int, steps: int) -> Callable[[Tensor], Tensor]:
+def network(
+    features: Tensor, labels: Tensor, classes: int, steps: int
+) -> Callable[[Tensor], Tensor]:
     """Fit a small MLP, and return its prediction."""
     with seeded(0, features.device), torch.enable_grad():
         hidden = nn.Linear(features.shape[-1], 128), nn.SiLU(), nn.Linear(128, 128), nn.SiLU()

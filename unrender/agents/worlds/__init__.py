@@ -47,13 +47,29 @@ WORLDS = {
         "fetch:Fetch",
         ("left", "right", "forward", "pickup"),
         steps=31,
-        episodes=4000, tests=300,
+        episodes=4000,
+        tests=300,
         variants=("familiar", "novel", "all-novel"),
     ),
     "overcooked": World(
-        "kitchen:Kitchen", ("forward", "left", "right", "pickup", "putdown"), steps=24, episodes=600, tests=60
+        "kitchen:Kitchen",
+        ("forward", "left", "right", "pickup", "putdown"),
+        steps=24,
+        episodes=600,
+        tests=60,
     ),
     "mpe": World(
-        "spread:Spread", ("stay", "left", "right", "down", "up"), steps=24, episodes=1500, tests=120, lag=1
+        "spread:Spread",
+        ("stay", "left", "right", "down", "up"),
+        steps=24,
+        episodes=1500,
+        tests=120,
+        lag=1,
     ),
 }
+
+
+def splits(world: str) -> dict[str, tuple[str, float]]:
+    """Each evaluation split's variant, and its share of random actions."""
+    tests = {variant: (variant, 0.0) for variant in WORLDS[world].variants}
+    return {"validation": ("familiar", 0.0), **tests, "noisy": ("familiar", 0.1)}

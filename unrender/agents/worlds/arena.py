@@ -65,7 +65,9 @@ class Arena:
         for index, kind in enumerate(self.movers):
             if kind == "orbit":
                 places[-1] = pivots[index] = pivots[0]
-                places[index] = pivots[index] + _direction(random) * random.uniform(0.15, 0.35) * high.min()
+                places[index] = (
+                    pivots[index] + _direction(random) * random.uniform(0.15, 0.35) * high.min()
+                )
         goals = np.array([self._pick(index, -1, random) for index in range(count)])
         history, aims = [], []
         for _ in range(frames):
@@ -77,7 +79,9 @@ class Arena:
             aims.append(goals.copy())
             for index, kind in enumerate(self.movers):
                 focus = places[goals[index]] if kind in AGENTS else pivots[index]
-                velocities[index] = self._move(kind, velocities[index], focus - places[index], random)
+                velocities[index] = self._move(
+                    kind, velocities[index], focus - places[index], random
+                )
             places[:count] += velocities
             self._shove(places, velocities)
             inside = places[:count].clip(low, high)
@@ -97,7 +101,9 @@ class Arena:
         options = range(count) if chasing else range(count, count + self.landmarks)
         return int(random.choice([each for each in options if each not in (index, current)]))
 
-    def _move(self, kind: str, velocity: Floats, offset: Floats, random: np.random.Generator) -> Floats:
+    def _move(
+        self, kind: str, velocity: Floats, offset: Floats, random: np.random.Generator
+    ) -> Floats:
         """The next velocity, given the offset of the mover's goal or pivot."""
         distance = max(float(np.linalg.norm(offset)), 1e-6)
         if kind in AGENTS:
@@ -111,7 +117,9 @@ class Arena:
                 wish = wish + random.normal(0, self.noise, 2)
             return self.inertia * velocity + (1 - self.inertia) * self.speed * wish
         if kind == "orbit":
-            angle = self.speed / distance * np.sign(offset[1] * velocity[0] - offset[0] * velocity[1])
+            angle = (
+                self.speed / distance * np.sign(offset[1] * velocity[0] - offset[0] * velocity[1])
+            )
             cos, sin = np.cos(angle), np.sin(angle)
             return offset - np.array([[cos, -sin], [sin, cos]]) @ offset
         if kind == "drift":

@@ -65,7 +65,10 @@ class Kitchen(CoGridEnv):
         state["agent_dir"] = random.integers(4, size=2).tolist()
         while True:
             filled = random.integers(_POT_SIZE + 1, size=self.onions)
-            hands = [random.choice(["", "onion"]), random.choice(["", "onion", "plate", "onion_soup"])]
+            hands = [
+                random.choice(["", "onion"]),
+                random.choice(["", "onion", "plate", "onion_soup"]),
+            ]
             room = (_POT_SIZE - filled).sum()
             if hands.count("onion") <= room and hands.count("plate") <= (filled == _POT_SIZE).sum():
                 break
