@@ -51,6 +51,19 @@ def side_and_value(observed: Tensor, step: float) -> tuple[Tensor | None, Tensor
     return (observed - value).sign(), value
 
 
+def _clipped(observed: Tensor, step: float) -> tuple[Tensor | slice, ...] | None:
+    """An index of the pixels that are black or white, if any is. One image may be repeated."""
+    if not step or not observed.numel():
+        return None
+    repeated = observed.ndim > 1 and observed.stride(0) == 0
+    pixels = observed[0] if repeated else observed
+    low, high = pixels.aminmax()
+    if low > step / 2 and high < 1 - step / 2:
+        return None
+    at = ((pixels - 0.5).abs_() > 0.5 - step / 2).nonzero(as_tuple=True)
+    return (slice(None), *at) if repeated else at
+
+
 class Likelihood(ABC):
     #: Whether integer pixels are counts, rather than fractions of full brightness.
     counts = False
@@ -80,6 +93,11 @@ class Likelihood(ABC):
     @abstractmethod
     def weight(self, observed: Tensor, mean: Tensor, given: Given) -> Tensor:
         """Each pixel's weight in a least-squares step."""
+
+    def curvature(self, observed: Tensor, mean: Tensor, given: Given) -> Tensor:
+        """Minus the second derivative of each pixel's log density, where that is not its weight.
+        Weights make a step safe, and curvatures give the posterior's width."""
+        return self.weight(observed, mean, given)
 
     @abstractmethod
     def quantiles(self, observed: Tensor, mean: Tensor, given: Given) -> tuple[Tensor, Tensor]:
@@ -189,11 +207,32 @@ class Cauchy(Scatter):
     def log_pdf(self, z: Tensor) -> Tensor:
         return (z * z).add(1).log().neg() - math.log(math.pi)
 
+    def log_prob(self, observed: Tensor, mean: Tensor, given: Given) -> Tensor:
+        if mean.requires_grad:
+            return super().log_prob(observed, mean, given)
+        terms = (observed - mean).square_().add_(given.scale.square()).log_()
+        terms = torch.sub((given.scale / math.pi).log(), terms, out=terms)
+        if (at := _clipped(observed.expand_as(terms), given.step)) is not None:
+            observed, mean, scale = (x.expand_as(terms)[at] for x in (observed, mean, given.scale))
+            terms[at] = super().log_prob(observed, mean, Given(scale, given.step, None))
+        return terms
+
+    def slope(self, observed: Tensor, mean: Tensor, given: Given) -> Tensor:
+        slopes = (observed - mean).mul_(self.weight(observed, mean, given))
+        if (at := _clipped(observed.expand_as(slopes), given.step)) is not None:
+            observed, mean, scale = (x.expand_as(slopes)[at] for x in (observed, mean, given.scale))
+            slopes[at] = super().slope(observed, mean, Given(scale, given.step, None))
+        return slopes
+
     def log_cdf(self, z: Tensor) -> Tensor:
         return torch.atan2(torch.ones_like(z), -z).log() - math.log(math.pi)
 
     def weight(self, observed: Tensor, mean: Tensor, given: Given) -> Tensor:
-        return 2 / (given.scale.square() + (observed - mean).square())
+        return (observed - mean).square_().add_(given.scale.square()).reciprocal_().mul_(2)
+
+    def curvature(self, observed: Tensor, mean: Tensor, given: Given) -> Tensor:
+        weight = self.weight(observed, mean, given)
+        return weight * (weight * given.scale.square() - 1)
 
 
 class Poisson(Likelihood):
@@ -236,7 +275,9 @@ class Custom(Likelihood):
     def distribution(self, mean: Tensor, scale: Tensor | None, world: Record | None) -> Any:
         fn = self.fn(mean, world)
         if not isinstance(fn, torch.distributions.Distribution) or fn.shape() != mean.shape:
-            raise ValueError("the likelihood of site 'image' must be a distribution over its pixels")
+            raise ValueError(
+                "the likelihood of site 'image' must be a distribution over its pixels"
+            )
         while isinstance(fn, torch.distributions.Independent):
             fn = fn.base_dist
         return fn
@@ -251,7 +292,9 @@ class Custom(Likelihood):
         return [self.distribution(frame, None, world) for frame, world in zip(mean, worlds)]
 
     def log_prob(self, observed: Tensor, mean: Tensor, given: Given) -> Tensor:
-        return self._log_probs(observed.expand_as(mean), mean, *([given.world] if given.world else []))
+        return self._log_probs(
+            observed.expand_as(mean), mean, *([given.world] if given.world else [])
+        )
 
     def sample(self, mean: Tensor, given: Given) -> Tensor:
         return torch.stack([fn.sample() for fn in self._each(mean, given)]).float()
@@ -261,8 +304,14 @@ class Custom(Likelihood):
         with torch.enable_grad():
             mean = mean.detach().requires_grad_()
             total = self.log_prob(self.sample(mean.detach(), given), mean, given).sum()
-            slope = torch.autograd.grad(total, mean)[0] if total.requires_grad else torch.ones_like(mean)
-        return slope.nan_to_num(0.0, 0.0, 0.0).square().mean((1, 2, 3), keepdim=True).expand_as(mean)
+            slope = (
+                torch.autograd.grad(total, mean)[0]
+                if total.requires_grad
+                else torch.ones_like(mean)
+            )
+        return (
+            slope.nan_to_num(0.0, 0.0, 0.0).square().mean((1, 2, 3), keepdim=True).expand_as(mean)
+        )
 
     def quantiles(self, observed: Tensor, mean: Tensor, given: Given) -> tuple[Tensor, Tensor]:
         below, within = torch.zeros_like(mean), torch.ones_like(mean)
