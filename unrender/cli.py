@@ -1,14 +1,17 @@
 """The ``unrender`` command. Heavy imports wait until a command runs, so ``--help`` is instant."""
 
 import argparse
+import ctypes
 import gc
 import os
+import platform
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 
 from unrender import __version__
+from unrender.agents import commands as agent_commands
 from unrender.scenes import commands as scene_commands
 
 
@@ -20,6 +23,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=__version__)
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     scene_commands.register(subparsers)
+    agent_commands.register(subparsers)
     return parser
 
 
@@ -32,12 +36,21 @@ def _import_quickly() -> None:
         gc.enable()
 
 
+def _keep_freed_memory() -> None:
+    """By default glibc returns each large tensor's pages, and faults them in for the next one."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # mallopt's names for them
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**27)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+
+
 @contextmanager
 def _machine(options: argparse.Namespace) -> Iterator[None]:
     """Choose the device, and join the other processes when started by ``torchrun``."""
     if "device" not in options:
         yield
         return
+    _keep_freed_memory()
     _import_quickly()
     import torch
 
