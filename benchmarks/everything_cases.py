@@ -6,11 +6,13 @@ arguments of a Python command. Its keyword defaults are the usual sizes.
 
 import math
 import random
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyro
 import pyro.distributions as dist
 import torch
@@ -21,7 +23,7 @@ import programs
 import renderers
 from programs import flat_shapes
 from renderers import reading
-from unrender import results, scoring
+from unrender import agents, results, scoring
 from unrender.scenes import exports
 
 
@@ -179,10 +181,10 @@ def _(device, *, steps=50, rows=100):
 
 
 @case("inference.sbc, regression")
-def _(device, *, simulations=10):
+def _(device, *, trials=20):
     x = regression_data(20, device)[0]
     settings = {"args": (x,), "particles": 200, "seed": 0, "device": device}
-    return lambda: inference.sbc(regression, ["y"], simulations=simulations, **settings)
+    return lambda: inference.sbc(regression, observe=["y"], trials=trials, **settings)
 
 
 class Switch:
@@ -206,6 +208,36 @@ def _(device, *, steps=100, particles=1000):
 def _(device, *, steps=100):
     ys = torch.rand(steps, device=device)
     return lambda: inference.exact(Switch(), ys, device=device)
+
+
+def chase(frames: int, pixels: int, objects: int = 3) -> np.ndarray:
+    """A clip in which one disc goes round the others."""
+    side, clip = math.isqrt(pixels), []
+    for frame in range(frames):
+        image = Image.new("RGB", (side, side), "white")
+        canvas, angles = ImageDraw.Draw(image), np.linspace(0, math.tau, objects)[1:]
+        for angle, reach, color in [*((a, 0.4, "gray") for a in angles), (frame / 9, 0.2, "red")]:
+            centre = [side * (0.5 + reach * turn(angle)) for turn in (math.cos, math.sin)]
+            canvas.circle(centre, side / 24, fill=color)
+        clip.append(np.array(image))
+    return np.stack(clip)
+
+
+@case("unrender.agents.record")
+def _(device, *, episodes=4):
+    return lambda: agents.record("mpe", tempfile.mkdtemp(dir="."), episodes=episodes)
+
+
+@case("unrender.agents.train")
+def _(device, *, clips=4):
+    videos = agents.record("mpe", "episodes", episodes=clips)
+    return lambda: agents.train(videos, steps=20, device=device)
+
+
+@case("unrender.agents.discover")
+def _(device, *, frames=30, pixels=4096):
+    clip = chase(frames, pixels)
+    return lambda: agents.discover([clip], model="mpe", device=device)
 
 
 def scene_entries(images: int, objects: int = 5) -> list[dict[str, Any]]:
@@ -271,3 +303,25 @@ def _(device, *, images=500):
     path = Path("scenes.json").resolve()
     exports.write_scenes(path, scene_entries(images), {})
     return command("evaluate", path, path)
+
+
+@case("$ unrender agents record mpe")
+def _(device):
+    return command("agents", "record", "mpe", "--episodes", 4)
+
+
+@case("$ unrender agents train")
+def _(device):
+    folder = agents.record("mpe", Path("episodes").resolve(), episodes=4)[0].parent
+    return command("agents", "train", folder, "--steps", 20, "--out", "model", "--device", device)
+
+
+@case("$ unrender agents discover")
+def _(device, *, clips=2):
+    folder = agents.record("mpe", Path("episodes").resolve(), episodes=clips)[0].parent
+    return command("agents", "discover", folder, "--model=mpe", "--out=out", "--device", device)
+
+
+@case("$ unrender agents evaluate mpe")
+def _(device):
+    return command("agents", "evaluate", "mpe", "--episodes", 10, "--out=out", "--device", device)
