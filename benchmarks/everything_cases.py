@@ -127,7 +127,7 @@ for method in ("smc", "importance", "score_resample"):
 
     @case(f"inference.{method}, shapes")
     def _(device, method=method, *, images=4, particles=100):
-        infer, pictures = getattr(inference, method), shape_images(images)
+        infer, pictures = getattr(inference, method), shape_images(4) * (images // 4)
         return lambda: infer(programs.shapes, pictures, particles=particles, seed=0, device=device)
 
 

@@ -148,7 +148,7 @@ def test_an_interrupted_run_continues_to_the_same_result(samples, inferred, tmp_
     assert unrender(*command) == 130
     assert not (tmp_path / "scenes.json").exists()
     assert unrender(*command) == 0
-    assert starts == [0, 16, 16]
+    assert starts == [0, 8, 8, 16]
     assert scenes_in(tmp_path) == scenes_in(inferred)
 
 

@@ -23,7 +23,8 @@ from unrender.journal import Journal
 from unrender.scenes import exports, loading, report
 
 OUTPUTS = ("scenes.json", "objects.csv", "coco.json", "report.html")
-_BATCH_PIXELS = {"cpu": 2**18, "cuda": 2**22}
+_CPU_PIXELS, _GPU_PIXELS = 2**17, 2**23  # in a batch; on a CPU, more would leave the cache
+_MOST_IMAGES = 512  # in a batch
 _MOST_ERRORS = 20  # that are printed
 
 
@@ -128,14 +129,15 @@ def run(options: argparse.Namespace) -> int:
         "guide": _guide_identity(options.guide, scene),
         **{name: getattr(options, name) for name in ("particles", "runs", "seed")},
     }
-    size = max(_BATCH_PIXELS.get(device.type, 2**18) // (scene.shape[1] * scene.shape[2]), 1)
+    pixels = _CPU_PIXELS if device.type == "cpu" else _GPU_PIXELS
+    size = min(max(pixels // (scene.shape[1] * scene.shape[2]), 1), _MOST_IMAGES)
     jobs = options.jobs or spreading.default_jobs(device)
     with Journal(out, settings, batches.digests(files), OUTPUTS, options.overwrite) as journal:
         errors = batches.complete(
             journal,
             files,
             work,
-            size=min(size, 256),
+            size=size,
             jobs=jobs,
             label="inferring",
         )
