@@ -8,6 +8,7 @@ import math
 from abc import ABC, abstractmethod
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor, nn
 from torch.distributions import VonMises, constraints
@@ -209,7 +210,7 @@ class Heads(nn.Module):
                 value = drawn[..., column] = head.draw(parameters, greedy)
             else:
                 value = values[..., column]
-                shape = torch.broadcast_shapes(value.shape, parameters.shape[:-1])
+                shape = numpy.broadcast_shapes(value.shape, parameters.shape[:-1])
                 log_prob = log_prob + head.log_prob(
                     parameters.expand(*shape, -1), value.expand(shape)
                 )

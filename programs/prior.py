@@ -129,7 +129,7 @@ class Prior:
             return [] if site.discrete else list(range(site.columns.start, site.columns.stop))
         objects, world = self.survey[:64], self.survey_worlds[:64]
         free = (~self.columns.discrete).nonzero()[:, 0].tolist()
-        pixels, slopes = self._slopes(objects, world, free)
+        pixels, slopes = self.slopes(objects, world, free)
         slopes = slopes * self.columns.spread[free]
         areas = {
             (free[a], free[b]): float(slopes[..., [a, b]].det().abs().median())
@@ -143,7 +143,7 @@ class Prior:
         error = (self._solve(start, world, pixels, best) - objects).abs() / self.columns.spread
         return best if error.max() < 1e-3 else []
 
-    def _slopes(self, objects: Tensor, world: Tensor, columns: list[int]) -> tuple[Tensor, Tensor]:
+    def slopes(self, objects: Tensor, world: Tensor, columns: list[int]) -> tuple[Tensor, Tensor]:
         """Each location, and its derivative in these columns, ``[R, 2, columns]``."""
         steps = 0.01 * self.columns.spread
         shifts = torch.cat(
@@ -159,7 +159,7 @@ class Prior:
     def _solve(self, objects: Tensor, world: Tensor, pixels: Tensor, columns: list[int]) -> Tensor:
         objects = objects.clone()
         for _ in range(8):
-            here, slopes = self._slopes(objects, world, columns)
+            here, slopes = self.slopes(objects, world, columns)
             step = torch.linalg.solve_ex(slopes, pixels - here)[0].nan_to_num(0.0, 0.0, 0.0)
             limit = 2 * self.columns.spread[columns]
             objects[:, columns] += step.clamp(-limit, limit)
@@ -181,7 +181,7 @@ class Prior:
         """The image area per unit area of the location columns."""
         if not self._locate or not self.location:
             return objects.new_ones(len(objects))
-        return self._slopes(objects, world, self.location)[1].det().abs()
+        return self.slopes(objects, world, self.location)[1].det().abs()
 
 
 def _pair(value: Any) -> Tensor:

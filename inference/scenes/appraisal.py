@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from inference.scenes.scoring import Hypotheses, Scorer
+from inference.scenes.scoring import Hypotheses, Scorer, enclose
 from inference.scenes.traits import traits_of
 from programs.batch import Rows
 from programs.columns import Columns
@@ -42,11 +42,7 @@ class Tried(Rows):
 
     def window(self) -> Tensor:
         """The box that holds each spot's possible candidates."""
-        boxes = self.boxes
-        idle = (self.log_prior == -torch.inf) | (boxes[..., 2:] <= boxes[..., :2]).any(-1)
-        high = boxes[..., 2:].masked_fill(idle[..., None], 0).amax(1)
-        low = boxes[..., :2].masked_fill(idle[..., None], 2**30).amin(1)
-        return torch.cat([low.minimum(high), high], 1)
+        return enclose(self.boxes, self.log_prior > -torch.inf)
 
 
 @dataclass

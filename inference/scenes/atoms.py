@@ -127,6 +127,14 @@ class Chart:
             return objects.new_zeros(len(objects), dtype=torch.float64)
         return self.prior.magnification(objects, world).double().log()
 
+    def slopes(self, objects: Tensor, world: Tensor) -> Tensor:
+        """``[R, F, F]``: the derivative of the chart's continuous columns in the program's."""
+        free = (~self.prior.columns.discrete).nonzero()[:, 0].tolist()
+        slopes = torch.eye(len(free), device=objects.device).double().repeat(len(objects), 1, 1)
+        rows = [free.index(column) for column in self.prior.location]
+        slopes[:, rows] = self.prior.slopes(objects, world, free)[1].double()
+        return slopes
+
     def back(self, values: Tensor, near: Tensor, world: Tensor) -> Tensor:
         if not self.active:
             return values

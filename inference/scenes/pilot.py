@@ -9,13 +9,14 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from guides.guide import Guide
 from inference.scenes import stacking, worlds
 from inference.scenes.appraisal import Spots
 from inference.scenes.exploring import NEGLIGIBLE, Explorer, Findings
-from inference.scenes.residuals import find_peaks, noise_profile
-from inference.scenes.scoring import Hypotheses, overlap, union
+from inference.scenes.residuals import find_peaks, noise_bound, noise_profile
+from inference.scenes.scoring import Hypotheses, enclose, overlap, union
 from inference.scenes.seeding import seed
 from programs.batch import Rows
 
@@ -54,7 +55,7 @@ class Pilot:
         self.view.mean = self.view.mean.clone()
         self.profile = self.scorer.constant.new_zeros(len(scenes), self.scorer.ladder.rungs)
         self.tried = self.view.mean.new_zeros(len(scenes), 0, 2)
-        self.trouble = self.tried
+        self.trouble, self.eager = self.tried, True
         counts = self.prior.log_set_counts
         #: What one more object adds to the log prior, or a plain guess where a count is impossible.
         self.price = counts.diff().where(
@@ -91,6 +92,9 @@ class Pilot:
             pilot._fit_scenes(rows)
             pilot.tried[rows] = torch.inf
             pilot.improve(rows)
+        pilot.eager = False
+        pilot._set_noise(pilot.everyone, pilot.profile.argmax(1))
+        pilot._settle()
         return pilot
 
     def improve(self, rows: Tensor | None = None) -> None:
@@ -222,6 +226,11 @@ class Pilot:
     def _fit_noise(self, rows: Tensor) -> None:
         self.profile[rows] = noise_profile(self.scorer, self.view[rows])
         level = self.profile[rows].argmax(1)
+        if self.eager:
+            level = level.minimum(noise_bound(self.scorer, self.view[rows]))
+        self._set_noise(rows, level)
+
+    def _set_noise(self, rows: Tensor, level: Tensor) -> None:
         self.notes.stale[rows] |= ((level - self.scenes.noise[rows]).abs() > 15)[:, None]
         self.scenes.noise[rows] = level
         self.view.given = self.scorer.scene.given(self.scenes, self.scorer.step)
@@ -280,10 +289,9 @@ class Pilot:
         focus = torch.cat([pixels - side / 2, pixels + side / 2], 1)
         extents = self.explorer.extents(scenes.objects, scenes.world, scenes.boxes)
         near = overlap(extents, focus[:, None]) & scenes.present
-        focus = union(focus, torch.cat([
-            extents[..., :2].masked_fill(~near[..., None], 2**30).amin(1),
-            extents[..., 2:].masked_fill(~near[..., None], 0).amax(1),
-        ], 1).float())  # fmt: skip
+        focus = enclose(
+            torch.cat([extents, focus[:, None]], 1), functional.pad(near, (0, 1), value=True)
+        )
         # Half the trials clear the place. The others force one more object into it.
         cleared = near & (torch.arange(len(origin), device=row.device) < len(row))[:, None]
         scenes.present &= ~cleared
@@ -324,6 +332,4 @@ class Pilot:
 
 def _widened(pixels: Tensor, size: int) -> Tensor:
     """``[B, n, 2]`` padded with infinities to at least ``size`` places."""
-    return torch.nn.functional.pad(
-        pixels, (0, 0, 0, max(size - pixels.shape[1], 0)), value=torch.inf
-    )
+    return functional.pad(pixels, (0, 0, 0, max(size - pixels.shape[1], 0)), value=torch.inf)

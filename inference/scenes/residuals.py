@@ -56,6 +56,19 @@ def noise_profile(scorer: Scorer, view: View) -> Tensor:
     return coarse[:, nearest].scatter_(1, near, at(near))
 
 
+def noise_bound(scorer: Scorer, view: View) -> Tensor:
+    """``[B]``: the highest noise level to search at.
+
+    Under clipping, the likeliest noise for an unfinished scene can be so high that nothing more is
+    worth adding, though the plain residual is small.
+    """
+    squares = view.masked((view.observed - view.mean).square()).mean((1, 2, 3))
+    if view.seen is not None:
+        squares = squares / view.seen.float().mean((1, 2, 3))
+    levels = torch.arange(scorer.ladder.rungs, device=squares.device)
+    return torch.searchsorted(scorer.ladder.scale(levels), 3 * squares.sqrt())
+
+
 def could_hide(traits: Traits, weight: Tensor) -> Tensor:
     """``[B]``: whether noise or a mask could hide an object."""
     return (traits.faintest * weight.mean((1, 2, 3)) / 2 < _FAINT) | (weight == 0).flatten(1).any(1)
@@ -71,8 +84,11 @@ def find_peaks(
         nothing = residual.new_zeros(len(residual), 0, dtype=torch.bool)
         return residual.new_zeros(len(residual), 0, 2), nothing, nothing
     slope, weight = scorer.slopes(view)
-    # Clipped pixels pull even when they match, which only noise would cancel.
-    slope = slope * ((residual.abs() > scorer.step / 2) | (view.given.scale > scorer.step))
+    # A pull that is the same everywhere is no object. Clipped pixels give one in a clean image.
+    seen = view.masked(torch.ones_like(slope[:, :1]))
+    slope = slope - seen * slope.sum((2, 3), keepdim=True) / seen.sum((2, 3), keepdim=True).clamp(
+        min=1
+    )
     places, strengths = [], []
     for width in (traits.side / 2.7, traits.side / 8):
         if places and width < 0.7:

@@ -1,6 +1,7 @@
 """Tempered SMC for scenes: from the frozen proposal to the posterior."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -9,33 +10,28 @@ from guides.guide import Guide
 from inference import engine
 from inference.engine import Plan
 from inference.scenes.exploring import Explorer
-from inference.scenes.fitting import freeze
+from inference.scenes.freezing import freeze
 from inference.scenes.moves import Mover
 from inference.scenes.observations import Observation
 from inference.scenes.pilot import Pilot
 from inference.scenes.posterior import ScenePosterior, collect
-from inference.scenes.proposal import Proposal
+from inference.scenes.proposal import Particles, Proposal
 from inference.scenes.scoring import Scorer
+from inference.scenes.splitting import split_or_merge
 from inference.scenes.traits import traits_of
 from inference.tempering import Tempering
 
 _MOST_STAGES = 40
 _MOST_COSTLY_STAGES = 12  # where every move redraws whole frames
+_SPARE_SLOTS = 6
 
 
 class SceneTempering(Tempering):
-    def __init__(
-        self, proposal: Proposal, plan: Plan, schedule: Sequence[float] | None = None
-    ) -> None:
+    def __init__(self, proposal: Proposal, plan: Plan, schedule: Sequence[float] | None) -> None:
         super().__init__(plan, schedule=schedule)
-        self.proposal, self.scorer, self.traits = (
-            proposal,
-            proposal.scorer,
-            traits_of(proposal.scorer),
-        )
-        image = torch.arange(plan.total, device=plan.device) // (plan.runs * plan.particles)
-        self.particles, self.start = proposal.sample(image)
-        self.boxed = False
+        self.proposal, self.scorer = proposal, proposal.scorer
+        self.traits, self.boxed = traits_of(self.scorer), False
+        self.particles, self.start = proposal.sample(plan.runs * plan.particles)
         self.max_stages = _MOST_STAGES if self.scorer.exact else _MOST_COSTLY_STAGES
 
     def initial_log_weights(self) -> Tensor:
@@ -48,53 +44,60 @@ class SceneTempering(Tempering):
         self.particles = self.particles[rows]
 
     def blame(self, population: int) -> str:
-        particles = self.particles[self.plan.rows(self.particles.image.new_tensor([population]))]
-        if (particles.potential == -torch.inf).all():
+        if (self.particles.potential.view(self.plan.shape)[population] == -torch.inf).all():
             return "the interaction forbids every scene that was proposed"
         return "site 'image' is impossible, or undefined, under every scene that was proposed"
 
-    def mutate(self, populations: Tensor) -> Tensor:
-        self._make_room()
-        rows, prior, traits = self.plan.rows(populations), self.scorer.prior, self.traits
-        beta = self.beta[populations].repeat_interleave(self.plan.particles)
-        mover = Mover(self.proposal, self.particles[rows], beta)
-        mover.shuffle(walk=False)
-        mover.exchange()
-        if prior.has_world:
-            mover.step_world(walk=len(self.betas) % 2 == 0)
-        if not traits.gridded:
-            mover.shuffle(walk=True)
-        if self.scorer.exact or len(self.betas) % 3 == 0:
-            mover.roam(
-                (
-                    traits.steps if traits.lattice is None else traits.steps * 0 + traits.lattice
-                ).diag()
-            )
-        if self.scorer.ladder.rungs > 1 and len(self.betas) % 2 == 0:
-            levels = torch.arange(self.scorer.ladder.rungs, device=beta.device)
-            chances = self.proposal.noise_profile.softmax(1)
-            spread = (
-                (chances * (levels - (chances * levels).sum(1, keepdim=True)).square())
-                .sum(1)
-                .sqrt()
-            )
-            mover.step_noise(spread.clamp(min=1)[mover.now.image])
-        self.particles[rows] = mover.now
-        return (mover.accepted / mover.attempts).view(len(populations), -1).mean(1)
-
-    def _make_room(self) -> None:
-        """Give the particles their boxes, and a free slot for a birth."""
+    @contextmanager
+    def moving(self, rows: Tensor) -> Iterator[Mover]:
+        """A mover for these particles, which then have their boxes and slots for births."""
         particles = self.particles
         if not self.boxed:
-            particles.boxes, self.boxed = (
-                self.scorer.hypotheses(particles, particles.image).boxes,
-                True,
-            )
-        if particles.present.all(1).any() and particles.present.shape[1] < self.scorer.prior.slots:
-            for name in ("objects", "present", "depth", "boxes", "source", "log_own", "excess"):
+            particles.boxes = self.scorer.hypotheses(particles, particles.image).boxes
+            self.boxed = True
+        wanted = min(int(particles.count.max()) + _SPARE_SLOTS, self.scorer.prior.slots)
+        if (more := wanted - particles.present.shape[1]) > 0:
+            for name in Particles.BY_SLOT:
                 values = getattr(particles, name)
-                setattr(particles, name, torch.cat([values, values[:, :1]], 1))
-            particles.present[:, -1] = False
+                setattr(particles, name, torch.cat([values, *[values[:, :1]] * more], 1))
+            particles.present[:, -more:] = False
+        mover = Mover(self.proposal, particles[rows], self.beta[rows // self.plan.particles])
+        yield mover
+        particles[rows] = mover.now
+
+    def mutate(self, populations: Tensor) -> Tensor:
+        stage = len(self.betas)
+        with self.moving(self.plan.rows(populations)) as mover:
+            mover.shuffle(walk=False)
+            mover.exchange()
+            if not self.traits.gridded:
+                mover.shuffle(walk=True)
+            if self.scorer.exact or stage % 3 == 0:
+                mover.roam()
+            if self.scorer.prior.has_world and (stage % 2 or not self.scorer.exact):
+                mover.step_world(walk=stage % 4 > 1)
+            if self.scorer.ladder.rungs > 1 and stage % 3 == 0:
+                mover.step_noise()
+        return (mover.accepted / mover.attempts).view(len(populations), -1).mean(1)
+
+    def settle_counts(self, log_weights: Tensor) -> None:
+        """Where an object could hide in noise or in another's light, keep moving at the posterior.
+
+        The proposal has next to no mass on such scenes, so the stages reach them only at the end.
+        """
+        adds = self.traits.amplitude is not None
+        doubtful = self.proposal.hidden | (adds and not self.scorer.prior.interaction)
+        doubtful = doubtful[self.particles.image] & (log_weights.flatten() > -torch.inf)
+        if not doubtful.any() or (self.scorer.windowed and not self.scorer.exact):
+            return
+        with self.moving(doubtful.nonzero()[:, 0]) as mover:
+            for turn in range(6 + adds * int(mover.now.count.max())):
+                if adds:
+                    split_or_merge(mover)
+                if turn % 3 == 0 or not adds:
+                    mover.exchange()
+                if turn % 8 == 5:
+                    mover.shuffle(walk=not self.traits.gridded)
 
 
 def sample(
@@ -106,8 +109,8 @@ def sample(
 ) -> list[ScenePosterior]:
     stages = SceneTempering(freeze(Pilot.run(Explorer(scorer), guide)), plan, schedule)
     outcome = engine.run(stages, plan)
+    stages.settle_counts(outcome.log_weights)
     starts = range(0, plan.populations, plan.runs)
     warnings = [stages.warnings(slice(start, start + plan.runs)) for start in starts]
-    return collect(
-        scorer, observations, stages.particles.plain(), outcome, plan, stages.history(), warnings
-    )
+    scenes = stages.particles.plain()
+    return collect(scorer, observations, scenes, outcome, plan, stages.history(), warnings)

@@ -25,7 +25,7 @@ class Hypotheses(Scenes):
     image: Tensor  #: ``[P]``
 
     def near(self, rows: Tensor, box: Tensor, without: Tensor) -> "Hypotheses":
-        """Scene ``rows[r]`` with only the objects that touch ``box[r]``, less slot ``without[r]``."""
+        """Scene ``rows[r]`` with the objects that touch ``box[r]``, less slot ``without[r]``."""
         slots = torch.arange(self.present.shape[1], device=rows.device)
         close = (
             self.present[rows]
@@ -33,6 +33,7 @@ class Hypotheses(Scenes):
             & (slots != without[:, None])
         )
         most = int(close.sum(1).max()) if len(rows) else 0
+        most = max(most, int((without < 0).any()))  # a renderer needs a slot, if only an empty one
         kept = (rows[:, None], close.byte().topk(most, sorted=False).indices)
         return Hypotheses(
             self.objects[kept],
@@ -76,6 +77,13 @@ def overlap(a: Tensor, b: Tensor) -> Tensor:
 
 def union(a: Tensor, b: Tensor) -> Tensor:
     return torch.cat([a[..., :2].minimum(b[..., :2]), a[..., 2:].maximum(b[..., 2:])], -1)
+
+
+def enclose(boxes: Tensor, counted: Tensor) -> Tensor:
+    """``[R, 4]``: the box round each row's counted boxes that are not empty."""
+    idle = ~counted[..., None] | (boxes[..., 2:] <= boxes[..., :2]).any(-1, keepdim=True)
+    high = boxes[..., 2:].masked_fill(idle, 0).amax(1)
+    return torch.cat([boxes[..., :2].masked_fill(idle, 2**30).amin(1).minimum(high), high], 1)
 
 
 @dataclass

@@ -16,6 +16,24 @@ _VISIBLE = 0.005  # of an object's own energy: the change that a finite differen
 
 
 @dataclass
+class Amplitude:
+    """A column that only scales an object's light, which is the column or ``exp(rate * column)``."""
+
+    column: int
+    rate: float | None
+
+    def of(self, value: Tensor) -> Tensor:
+        return value if self.rate is None else (self.rate * value).exp()
+
+    def value(self, light: Tensor) -> Tensor:
+        return light if self.rate is None else light.log() / self.rate
+
+    def slope(self, light: Tensor) -> Tensor:
+        """The light's derivative in the column."""
+        return torch.ones_like(light) if self.rate is None else self.rate * light
+
+
+@dataclass
 class Traits:
     free: list[int]  #: the continuous columns
     steps: Tensor  #: ``[F]``: a finite difference for each of them
@@ -24,6 +42,7 @@ class Traits:
     side: float  #: the width of a typical object, in pixels
     widest: float
     faintest: float  #: the summed squared contrast of a faint object
+    amplitude: Amplitude | None  #: where objects add their light
 
     @property
     def gridded(self) -> bool:
@@ -71,7 +90,31 @@ def _measure(scorer: Scorer) -> Traits:
             step /= math.sqrt(2)
         steps[index] = step
     faintest = float(energy.quantile(0.1))
-    return Traits(free, steps, lattice, rough, float(sides.median()), float(sides.max()), faintest)
+    amplitude = None
+    if not scorer.ordered and prior.location and not prior.projects:
+        found = (_amplitude(scorer, column, energy) for column in set(free) - set(prior.location))
+        amplitude = next(filter(None, found), None)
+    side, widest = float(sides.median()), float(sides.max())
+    return Traits(free, steps, lattice, rough, side, widest, faintest, amplitude)
+
+
+def _amplitude(scorer: Scorer, column: int, energy: Tensor) -> Amplitude | None:
+    prior = scorer.prior
+    objects, world = prior.survey[:_DRAWS], prior.survey_worlds[:_DRAWS]
+    if int((prior.columns.site == prior.columns.site[column]).sum()) > 1:
+        return None
+    others = objects.clone()
+    others[:, column] = objects[:, column].roll(1)
+    gains = (_contrast(scorer, torch.stack([others, others], 1), world, True)[0] / energy).sqrt()
+    changes = _contrast(scorer, torch.stack([objects, others], 1), world)[0] / energy
+    if not torch.allclose(changes.sqrt(), (gains - 1).abs(), 0.02, 0.01) or changes.max() == 0:
+        return None
+    before, after = objects[:, column].double(), others[:, column].double()
+    for rate in (None, float((gains.log() / (after - before)).median())):
+        amplitude = Amplitude(column, rate)
+        if torch.allclose(amplitude.of(after) / amplitude.of(before), gains, 0.02):
+            return amplitude
+    return None
 
 
 def _contrast(
