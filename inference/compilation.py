@@ -103,7 +103,8 @@ def compile(
 
 def optimizers(network: nn.Module, backbone: str) -> list[torch.optim.Optimizer]:
     """Muon for the backbone's hidden matrices, and AdamW for every other parameter."""
-    matrices, others = [], []
+    matrices: list[Tensor] = []
+    others: list[Tensor] = []
     for name, value in network.named_parameters():
         hidden = name.startswith("backbone.") and value.ndim == 2 and min(value.shape) > 8
         (matrices if hidden or name.endswith("kernel") else others).append(value)

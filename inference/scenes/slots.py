@@ -16,6 +16,7 @@ A particle that ignores the guide draws its assignment from ``r``, which bounds 
 """
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -27,6 +28,8 @@ from inference.scenes.scoring import Scorer
 from programs.batch import Scenes, take
 
 _ROWS = 2**14  # objects drawn at a time
+_NEARBY = 3  # slots whose density is computed for each object
+_FAR = 12.0  # how many nats less likely than straying r takes any other slot to be
 
 
 class Doubt(NamedTuple):
@@ -109,16 +112,39 @@ class SlotProposal:
             parts.append(self.guide.objects(self.prior, values, anchors, own))
         return torch.cat(parts)
 
-    def densities(self, rows: Tensor, objects: Tensor, world: Tensor) -> tuple[Tensor, Tensor]:
-        """Each object's log density under the prior ``[R]``, and under each slot ``[R, size]``.
-        The second is arbitrary where the first is ``-inf``."""
-        log_prior = self.prior.each.run(objects, world).log_prior.nan_to_num(neginf=-torch.inf)
-        possible = log_prior > -torch.inf
-        log_q = log_prior.where(possible, 0.0)[:, None].repeat(1, self.size)
-        if self.guide is not None and possible.any():
-            parts = self.image[rows][possible], objects[possible], world[possible]
-            log_q[possible] = self.guide.log_prob(self.prior, self.slots, *parts)
-        return log_prior, log_q
+    def log_prior(self, objects: Tensor, world: Tensor) -> Tensor:
+        return self.prior.each.run(objects, world).log_prior.nan_to_num(
+            -torch.inf, None, -torch.inf
+        )
+
+    def log_q(self, rows: Tensor, slots: Tensor, objects: Tensor, world: Tensor) -> Tensor:
+        """``[R, k]``: the density of each object, which must be possible, under ``slots[r]``."""
+        if self.guide is None or not len(rows):
+            return self.log_prior(objects, world)[:, None].expand_as(slots)
+        parts = []
+        for chunk in torch.arange(len(rows), device=rows.device).split(_ROWS):
+            own = self.image[rows[chunk], None], slots[chunk]
+            chosen = replace(
+                self.slots, features=self.slots.features[own], anchors=self.slots.anchors[own]
+            )
+            index = chunk - chunk[0]
+            parts.append(
+                self.guide.log_prob(self.prior, chosen, index, objects[chunk], world[chunk])
+            )
+        return torch.cat(parts)
+
+    def _odds(self, rows: Tensor, slots: Tensor, objects: Tensor, world: Tensor) -> Tensor:
+        """What it adds to a scene's log q that these slots hold the objects, and are not empty."""
+        logits = self.presence.logit()[self.image[rows, None], slots]
+        return logits + self.log_q(rows, slots, objects, world)
+
+    def _nearby(self, rows: Tensor, objects: Tensor, world: Tensor) -> Tensor:
+        """``[R, k]``: the slots that each object is likeliest to have come from."""
+        if self.guide is None or self.size <= _NEARBY or not self.guide.location:
+            return torch.arange(self.size, device=rows.device).expand(len(rows), -1)
+        centres = self.slots.anchors + self.slots.modes[..., self.guide.location]
+        gaps = centres[self.image[rows]] - self.prior.locate(objects, world)[:, None]
+        return gaps.square().sum(2).topk(_NEARBY, largest=False).indices
 
     def with_strays(self, scenes: Scenes, sceptical: Tensor) -> Scenes:
         """The scenes with more slots, that hold objects from the prior."""
@@ -142,16 +168,32 @@ class SlotProposal:
         order = scenes.paint_order()[:, : int(scenes.count.max())]
         present, objects = take(scenes.present, order), take(scenes.objects, order)
         rows, places = present.nonzero(as_tuple=True)
-        each, by_slot = self.densities(rows, objects[rows, places], world[rows])
-        by_slot += self.presence.logit()[self.image[rows]]
+        each = self.log_prior(objects[rows, places], world[rows])
+        log_each = each.new_zeros(len(scenes)).index_add_(0, rows, each)
+        possible = (log_each > -torch.inf)[rows]
+        rows, places, stray = rows[possible], places[possible], each[possible, None]
+        objects, world, stray = (
+            objects[rows, places],
+            world[rows],
+            stray + math.log(self.doubt.strays),
+        )
+
+        # r needs only to be normalised, so it guesses the odds of slots that are far away.
+        near = self._nearby(rows, objects, world)
+        guessed = (stray - _FAR).expand(-1, self.size)
+        guessed = guessed.scatter(1, near, self._odds(rows, near, objects, world))
         odds = each.new_zeros(*present.shape, self.size + 1)
-        odds[rows, places] = torch.cat([by_slot, each[:, None] + math.log(self.doubt.strays)], 1)
+        odds[rows, places] = torch.cat([guessed, stray], 1)
         source = order.clamp(max=self.size).masked_fill(sceptical[:, None], -1)
-        log_odds, guided = _assign(odds, present, source)
+        log_odds, source = _assign(odds, present, source)
+        own, guided = source[rows, places, None], (source < self.size).sum(1)
+        far = ((own != near).all(1) & (own[:, 0] < self.size)).nonzero()[:, 0]
+        error = self._odds(rows[far], own[far], objects[far], world[far]) - (stray[far] - _FAR)
+        log_odds.index_add_(0, rows[far], error[:, 0])
 
         world_prior, world_q = self.world_terms(scenes.world)
         counts = scenes.count.clamp(max=prior.slots + 1)
-        log_prior = world_prior.index_add(0, rows, each) + prior.log_set_counts[counts]
+        log_prior = world_prior + log_each + prior.log_set_counts[counts]
         log_q = world_q + log_odds + (-self.presence).log1p().sum(1)[self.image]
         log_q -= self._totals.logsumexp(1)[guided]
         if share := self.doubt.sceptics:  # who ignore the interaction
@@ -165,17 +207,18 @@ class SlotProposal:
 
 
 def _assign(odds: Tensor, present: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
-    """The log of an assignment's odds divided by its ``r``, and how many slots it fills.
+    """The log of an assignment's odds divided by its ``r``, and the assignment.
 
-    ``odds[p, n, s]`` is what it adds to log q that object n comes from slot s, or is a stray if s
-    is the last. ``source`` says which it was; where that is -1, it is drawn from ``r``.
+    ``odds[p, n, s]`` are those of object n coming from slot s, or being a stray if s is the last.
+    ``source`` says which it was; where that is -1, it is drawn from ``r``.
     """
     stray = odds.shape[2] - 1
+    source = source.where(present, stray)
     total, closed = odds.new_zeros(len(odds)), odds.new_zeros(len(odds), stray + 1)
     for options, there, slot in zip(odds.unbind(1), present.T, source.T):
         options = options + closed
         total += options.logsumexp(1).where(there, 0.0)
-        drawn = (options - torch.empty_like(options).exponential_().log()).argmax(1)
-        closed.scatter_(1, slot.where(slot >= 0, drawn).where(there, stray)[:, None], -torch.inf)
-        closed[:, stray] = 0.0
-    return total, closed.isinf().sum(1)
+        if (blank := slot < 0).any():
+            slot[blank] = torch.multinomial(options[blank].softmax(1), 1)[:, 0]
+        closed.scatter_(1, slot[:, None], -torch.inf)[:, stray] = 0.0
+    return total, source

@@ -62,8 +62,7 @@ class ByObject(Weighing):
         scenes.present[:, self.scorer.prior.slots :] = False
         rows, slots = scenes.present.nonzero(as_tuple=True)
         objects = scenes.objects[rows, slots] = proposal.draw(rows, slots, scenes.world[rows])
-        possible = self.scorer.prior.each.run(objects, scenes.world[rows]).log_prior > -torch.inf
-        scenes.present[rows, slots] = possible
+        scenes.present[rows, slots] = proposal.log_prior(objects, scenes.world[rows]) > -torch.inf
         self.log_ratio = self.scorer.constant.new_zeros(len(scenes))
         scores = self.score(torch.full_like(self.image, self.scorer.ladder.rungs // 2))
         return self.profile(scores).argmax(1)
@@ -102,8 +101,9 @@ class ByObject(Weighing):
             objects = proposal.draw(rows, slots, world[rows])
         else:
             rows, slots, objects = self._nearest(world)
-        log_prior, log_q = proposal.densities(rows, objects, world[rows])
-        change = log_prior - log_q.gather(1, slots[:, None])[:, 0]
+        change = proposal.log_prior(objects, world[rows])
+        ok = (change > -torch.inf).nonzero()[:, 0]
+        change[ok] -= proposal.log_q(rows[ok], slots[ok, None], objects[ok], world[rows[ok]])[:, 0]
         if interaction := self.scorer.prior.interaction:
             counted = scenes.present[rows] & (self.running[rows] + change > -torch.inf)[:, None]
             on_top = scenes.depth[rows, stage, None] > scenes.depth[rows]

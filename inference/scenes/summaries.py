@@ -12,6 +12,7 @@ from inference.scenes.matching import Matched, Matcher
 from programs.batch import Scenes
 from programs.prior import Prior
 from programs.scene import Scene
+from renderers import Sprites
 from renderers.reading import Letterbox, to_image
 
 if TYPE_CHECKING:
@@ -81,8 +82,9 @@ def boxes(scene: Scene, particle: Scenes) -> Tensor:
     objects, world = particle.objects[0, slots], particle.world.expand(count, -1)
     if not count:
         return objects.new_zeros(0, 4)
-    if hasattr(scene.renderer, "extents"):
-        return scene.renderer.extents(prior.each.layout.unpack(objects), prior.world_record(world))
+    name = "boxes" if isinstance(scene.renderer, Sprites) else "extents"  # a stamp's reach is tight
+    if extents := getattr(scene.renderer, name, None):
+        return extents(prior.each.layout.unpack(objects), prior.world_record(world))
     result = prior.locate(objects, world).repeat(1, 2)  # all that an invisible object has
     empty = scene.render(particle.replace(present=torch.zeros_like(particle.present)))
     for index, slot in enumerate(slots):

@@ -110,6 +110,7 @@ def test_angles_average_the_short_way_round():
     scene = programs.Scene(needle, renderer, max_objects=2)
     (best,) = posterior_of(scene, [[[87, 8, 8]], [[1, 8, 8]]]).best()
     assert best["angle"] == pytest.approx(89, abs=1e-3)
+    assert posterior_of(scene, [[[87, 8, 9]]]).boxes() == [[5, 6, 12, 13]]
     assert best["sd"]["angle"] == pytest.approx(2, abs=1e-3)
 
 

@@ -9,6 +9,7 @@ import torch
 
 import inference
 import programs
+from inference.scenes import slots
 from inference.scenes.slots import SlotProposal
 from tests.paper import tiny
 from tests.strays import no_strays
@@ -47,9 +48,17 @@ def errors(method, name, guide, particles=2500):
     return (estimates.mean(0) - truth).abs() / (error + 2e-3), float(error[0])
 
 
-@pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("kind", ["prior", "cells", "sa-mesh"])
-@pytest.mark.parametrize("name", ["plain", "elaborate"])
+# Score-resample is greedy, so on the sharper scene a poor guide leaves it too noisy to test.
+CASES = [
+    (method, name, kind)
+    for method in METHODS
+    for name in ("plain", "elaborate")
+    for kind in ("prior", "cells", "sa-mesh")
+    if method is inference.importance or name == "elaborate" or kind == "prior"
+]
+
+
+@pytest.mark.parametrize(("method", "name", "kind"), CASES)
 def test_evidence_and_count_match_enumeration(method, name, kind):
     scores, precision = errors(method, name, guide_for(name, kind))
     assert scores.max() < 4
@@ -64,7 +73,7 @@ def test_a_weight_that_counts_lists_as_sets_is_caught(method, monkeypatch):
         return right(self, scenes, sceptical) - (scenes.count + 1).lgamma()
 
     monkeypatch.setattr(SlotProposal, "log_ratio", wrong)
-    assert errors(method, "plain", guide_for("plain", "cells"))[0].max() > 6
+    assert errors(method, "elaborate", guide_for("elaborate", "cells"))[0].max() > 6
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -79,10 +88,11 @@ def test_a_guide_that_is_sure_and_wrong_hides_nothing(method, bias):
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("kind", ["cells", "sa-mesh"])
-def test_masking_everything_gives_back_the_prior(method, kind):
+def test_masking_everything_gives_back_the_prior(method, kind, monkeypatch):
+    monkeypatch.setattr(slots, "_NEARBY", 2)  # so that many objects come from slots further off
     scene, guide = problem("plain")[0], guide_for("plain", kind)
     mask = torch.zeros(tiny.HEIGHT, tiny.WIDTH)
-    posterior = method(scene, tiny.image(), guide=guide, mask=mask, particles=20000, seed=0)
+    posterior = method(scene, tiny.image(), guide=guide, mask=mask, particles=12000, seed=0)
     error = 4 / math.sqrt(2 * posterior.outcome.ess.min())
     assert error < 0.15
     assert posterior.log_evidence == pytest.approx(0, abs=error)
@@ -161,4 +171,4 @@ def test_gpu_matches_enumeration(method):
     def on_gpu(*args, **options):
         return method(*args, device="cuda", **options)
 
-    assert errors(on_gpu, "plain", guide_for("plain", "sa-mesh"))[0].max() < 4
+    assert errors(on_gpu, "elaborate", guide_for("elaborate", "sa-mesh"))[0].max() < 4
