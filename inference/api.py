@@ -152,7 +152,7 @@ def exact(
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
 ) -> Exact:
-    """The exact evidence and marginals of a model whose latent sites each have finitely many values.
+    """The exact evidence and marginals of a model whose latent sites take finitely many values.
 
     The program is a Pyro model, or a chain with ``init`` and ``step``; the arguments are those of
     :func:`smc`. It is refused if a table would have more than 2^24 entries.

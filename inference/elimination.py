@@ -32,7 +32,7 @@ class _Crossed(Exception):
 def eliminate(
     factors: Iterable[Any], variables: Mapping[str, Variable]
 ) -> tuple[Tensor, dict[str, Any]]:
-    """The log of the factors' total, and the product that each variable was summed from, in turn."""
+    """The log of the factors' total and, in turn, the product that each variable left."""
     touching: dict[str, list[Any]] = {name: [] for name in variables}
     constants, buckets = [], {}
 

@@ -5,8 +5,8 @@ sequence of targets. Each log weight is ``log new target - log old target - log 
 product of the stages' mean weights estimates the last target's normalising constant. Importance
 sampling is the case of one stage.
 
-Many populations advance together: ``runs`` independent ones for each of several problems. Log weights
-have shape ``[populations, K]``. They, the cumulative sums and the evidence are float64.
+Many populations advance together: ``runs`` independent ones for each of several problems. Log
+weights have shape ``[populations, K]``. They, the cumulative sums and the evidence are float64.
 """
 
 import math

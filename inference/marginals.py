@@ -72,7 +72,7 @@ class Marginal:
 
 @dataclass(repr=False, eq=False)
 class Exact:
-    """An exact posterior, in float64 on the CPU. Of a chain, the names are its last state's keys."""
+    """An exact posterior, in float64 on the CPU. A chain's names are its last state's keys."""
 
     log_evidence: float
     marginals: dict[str, Marginal]

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -66,10 +67,11 @@ def pareto_k(log_weights: Tensor) -> float:
     weights = (log_weights - log_weights.max()).exp().sort().values
     size = int(min(len(weights) / 5, 3 * math.sqrt(len(weights))))
     tail = weights[len(weights) - size :] - weights[len(weights) - size - 1]
-    if size < 5 or tail[size // 4] <= 1e-6 * weights[-size]:
+    if len(tail.unique()) < 5 or tail[size // 4 - 1] <= 1e-6 * weights[-size]:
         return math.inf if effective_size(log_weights) < size else math.nan
-    with tail.device:
+    with tail.device, suppress(ZeroDivisionError):  # ties can put a point of its grid on a pole
         return float(fit_generalized_pareto(tail)[0])
+    return math.nan
 
 
 @dataclass(repr=False, eq=False)

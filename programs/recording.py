@@ -58,11 +58,11 @@ class Recorder(Messenger):
         if name in self.data or not isinstance(own, Tensor):
             value = self.data[name] = self._converted(name, self.data.get(name, own), example)
             shape = own.shape if isinstance(own, Tensor) else shape
-        # With obs=, either side may broadcast, as in Pyro. If both do, it is a column against a row.
+        # With obs=, either side may broadcast, as in Pyro. If both do, a column has met a row.
         fits = value.shape == shape
         if own is not None and (value is own or not isinstance(own, Tensor)):
-            with suppress(RuntimeError):
-                fits = torch.broadcast_shapes(value.shape, shape) in (value.shape, shape)
+            with suppress(ValueError):  # torch's own broadcast_shapes takes a second to import
+                fits = numpy.broadcast_shapes(value.shape, shape) in (value.shape, shape)
                 fits |= value.numel() in (0, 1)
         if not fits:
             raise ValueError(
@@ -80,7 +80,7 @@ class Recorder(Messenger):
         message["is_observed"] = True
 
     def _converted(self, name: str, given: Any, example: Tensor | None) -> Tensor:
-        """A tensor of the site's own type, since the model may go on to index or compute with it."""
+        """A tensor of the site's own type, since the model may go on to index with it."""
         try:
             value = given if isinstance(given, Tensor) else torch.tensor(numpy.array(given, float))
         except (TypeError, ValueError) as error:

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from inference.scenes import components, stacking, widths
 from inference.scenes.appraisal import Spots
+from inference.scenes.haze import PLAIN, Haze
 from inference.scenes.pilot import Pilot
 from inference.scenes.proposal import Proposal
 from inference.scenes.residuals import could_hide
@@ -41,6 +42,8 @@ def freeze(pilot: Pilot) -> Proposal:
 
     hidden = could_hide(explorer.traits, pilot.scorer.weights(pilot.view))
     rate, price = _rate(pilot, hidden), pilot.price[scenes.count]
+    if (haze := Haze.of(pilot, hidden, rate)) is not None:
+        rate = haze.rate
     # The pilot has not seen every other way to explain an object, so it is doubted the more.
     odds = (evidence + _price(pilot, evidence)) * torch.where(present, 0.6, 0.9)
     chance = by_component(odds[live].sigmoid().clamp(_RAREST, 1 - _RAREST))
@@ -65,6 +68,7 @@ def freeze(pilot: Pilot) -> Proposal:
         worlds=components.world_atoms(pilot, jointly) if prior.has_world else None,
         shear=by_component(shear[variants.leading]) if prior.has_world else None,
         noise_profile=pilot.profile,
+        haze=haze,
     )
 
 
@@ -91,6 +95,6 @@ def _rate(pilot: Pilot, hidden: Tensor) -> Tensor:
         objects = prior.draw(scenes.world[each])
         spots = Spots(each, torch.full_like(each, -1), torch.rand_like(objects[:, 0]).float())
         tried = pilot.explorer.appraise(scenes, spots, objects[:, None])
-        ratios = (tried.score - tried.log_prior).nan_to_num(-torch.inf).clamp(max=2).exp()
+        ratios = (tried.score - tried.log_prior).nan_to_num(-torch.inf).clamp(max=PLAIN).exp()
         rate[rows] = ratios.view(len(rows), -1).mean(1)
     return rate.clamp(min=0.01 / prior.slots)

@@ -1,7 +1,7 @@
 """The proposal over whole scenes, and the particles that are drawn from it.
 
 It is a union of components. Each of the pilot's objects and ghosts is one, which most often gives
-one object or none. Component 0 is the prior, so every scene has some density. Where an image says
+one object or none. Component 0 covers the prior, so every scene has some density. Where an image says
 little, some whole scenes come from the prior too.
 
 A set's density would sum over which component gave which object. Instead each object keeps its
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from inference.scenes import stacking
 from inference.scenes.atoms import Atoms, Chart
+from inference.scenes.haze import Haze
 from inference.scenes.scoring import Hypotheses, Scorer
 
 _DEFENCE = 1e-3  # the share of worlds and noise levels that come from the prior
@@ -61,6 +62,7 @@ class Proposal:
     worlds: Atoms | None
     shear: Tensor | None  #: ``[B, C, D, W]``: how a component follows the world, in the chart
     noise_profile: Tensor  #: ``[B, rungs]``
+    haze: Haze | None = None  #: where an object could hide, component 0 leans to likely places
 
     def __post_init__(self) -> None:
         self.prior, self.chart = self.scorer.prior, Chart(self.scorer.prior)
@@ -87,7 +89,9 @@ class Proposal:
     def draw_objects(self, image: Tensor, source: Tensor, world: Tensor) -> Tensor:
         objects = self.prior.survey[:1].repeat(len(image), 1)
         rows = (source == 0).nonzero()[:, 0]
-        if len(rows):
+        if len(rows) and self.haze is not None:
+            objects[rows] = self.haze.draw(image[rows], world[rows])
+        elif len(rows):
             objects[rows] = self.prior.draw(world[rows])
         rows = source.nonzero()[:, 0]
         image, source, world = image[rows], source[rows], world[rows]
@@ -113,7 +117,10 @@ class Proposal:
         values, shifts = self.chart.forward(objects, world), self.shifts(image, world)
         table = self.atoms.mixtures(values, image, self.prior.columns, self.size, shifts)
         table += self.chart.log_jacobian(objects, world)[:, None]
-        table[:, 0] = log_prior = _possible(self.prior.each.run(objects, world).log_prior)
+        run = self.prior.each.run(objects, world)
+        table[:, 0] = log_prior = _possible(run.log_prior)
+        if self.haze is not None:
+            table[:, 0] = _possible(self.haze.log_density(run, image))
         table += self.log_chance[image]
         source, log_lambda = particles.source[at], table.logsumexp(1)
         if recredit is not False:
@@ -185,6 +192,8 @@ class Proposal:
         self.fill_worlds(particles, self.draw_worlds(image, vague))
         rows, _ = at = present.nonzero(as_tuple=True)
         objects = self.draw_objects(image[rows], particles.source[at], particles.world[rows])
+        if self.any_vague and self.haze is not None:
+            objects[vague[rows]] = prior.draw(particles.world[rows[vague[rows]]])
         self.fill(particles, at, objects, self.any_vague and vague[rows])
         self.rescore(particles)
         return particles, log_weights

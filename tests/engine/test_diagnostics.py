@@ -8,6 +8,8 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 
 import inference
@@ -68,6 +70,11 @@ def test_pareto_k_recovers_a_tails_shape(shape):
 def test_pareto_k_of_equal_and_of_collapsed_weights():
     assert math.isnan(pareto_k(torch.zeros(1000).double()))
     assert pareto_k(-1e3 * torch.arange(1000).double()) == math.inf
+
+
+@given(st.lists(st.sampled_from([-math.inf, -800.0, -3.0, -1.0, -1e-9, 0.0]), max_size=300))
+def test_pareto_k_takes_tied_weights(log_weights):
+    assert not pareto_k(torch.tensor([0.0, *log_weights]).double()) < -10
 
 
 def schools():
