@@ -45,6 +45,8 @@ class Pillow(OnBackground):
         mode: "RGB", or "L" for grey.
     """
 
+    hard_edged = True
+
     def __init__(
         self, draw: Draw, size: tuple[int, int], background: Any = "black", mode: str = "RGB"
     ) -> None:

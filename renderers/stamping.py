@@ -19,6 +19,8 @@ class Sprites(OnBackground):
     faster. ``position`` is the only continuous site that ``draw`` may read.
     """
 
+    hard_edged = True
+
     def __init__(
         self, draw: Draw, size: tuple[int, int], background: Any = "black", mode: str = "RGB"
     ) -> None:

@@ -48,6 +48,8 @@ class Windowed(ABC):
     exact = True
     #: Whether paint order matters.
     ordered = True
+    #: Whether a pixel is either covered or not, with no antialiasing.
+    hard_edged = False
 
     def __init__(self, size: tuple[int, int]) -> None:
         if len(size) != 2 or min(size) < 1 or size[0] * size[1] > reading.MAX_PIXELS:
@@ -111,7 +113,7 @@ class OnBackground(Windowed):
         return value
 
     def backdrop(self, windows: Windows, rounded: bool = False) -> Tensor:
-        """The empty windows, ``[R, C, height, width]``. It may be a view, so is not to be changed."""
+        """The empty windows, ``[R, C, height, width]``. They may be a read-only view."""
         device, index = windows.present.device, windows.world_index
         if self._varying is None:
             if device not in self._fixed:

@@ -126,7 +126,8 @@ class Explorer(Appraiser):
         volume = widths[free].log().sum()
         precision = columns.spread[free].double().pow(-2).diag().expand(*top.score.shape, -1, -1)
         found = self._findings(top, precision, volume.expand_as(top.score), tried.score[:, 0])
-        return found, (found.gain > 0) | (found.masses[:, 1] > -torch.inf)
+        shows = top.score[:, 0] > top.log_prior[:, 0] + 1
+        return found, shows & ((found.gain > 0) | (found.masses[:, 1] > -torch.inf))
 
     def _fit(self, scenes: Hypotheses, spots: Spots, objects: Tensor, zoom: Tensor) -> Findings:
         variants, changed = self._labellings(objects, scenes.world[spots.rows])

@@ -224,7 +224,7 @@ class Pilot:
             self._fit_noise(rows)
 
     def _fit_noise(self, rows: Tensor) -> None:
-        self.profile[rows] = noise_profile(self.scorer, self.view[rows])
+        self.profile[rows] = noise_profile(self.scorer, self.view[rows], self.scenes.image[rows])
         level = self.profile[rows].argmax(1)
         if self.eager:
             level = level.minimum(noise_bound(self.scorer, self.view[rows]))
@@ -233,13 +233,16 @@ class Pilot:
     def _set_noise(self, rows: Tensor, level: Tensor) -> None:
         self.notes.stale[rows] |= ((level - self.scenes.noise[rows]).abs() > 15)[:, None]
         self.scenes.noise[rows] = level
-        self.view.given = self.scorer.scene.given(self.scenes, self.scorer.step)
+        frame = self.scorer.height, self.scorer.width
+        self.view.given = self.scorer.given(self.scenes, self.scenes.image, self.view.corner, frame)
 
     def _scout(self, rows: Tensor) -> None:
         """Put ghosts at the residual's peaks: one over everything, and one under what it touches."""
         scenes, traits = self.scenes, self.explorer.traits
         most = max(4, self.prior.slots // 2)
-        pixels, worthy, strong = find_peaks(self.scorer, traits, self.view[rows], 2 * most)
+        pixels, worthy, strong = find_peaks(
+            self.scorer, traits, self.view[rows], scenes.image[rows], 2 * most
+        )
         self.trouble = _widened(self.trouble, pixels.shape[1])
         self.trouble[rows] = _widened(
             pixels.where(strong[..., None], torch.inf), self.trouble.shape[1]

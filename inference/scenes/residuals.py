@@ -14,7 +14,7 @@ _STRIDE = 28  # rungs between the coarse levels
 _FAINT = 60.0  # nats: an object that adds less can hide in the noise
 
 
-def noise_profile(scorer: Scorer, view: View) -> Tensor:
+def noise_profile(scorer: Scorer, view: View, image: Tensor | slice = slice(None)) -> Tensor:
     """``[B, rungs]``: the log likelihood of each noise level, exact near its peak.
 
     Residuals are pooled by their leading 16 bits, so the cost hardly depends on the image's size.
@@ -24,6 +24,8 @@ def noise_profile(scorer: Scorer, view: View) -> Tensor:
         return scorer.constant.new_zeros(count, ladder.rungs)
     side, value = side_and_value(view.observed, scorer.step)
     residual = value - view.mean
+    if scorer.stretch is not None:
+        residual = residual / scorer.stretch[image]
     clipped = torch.zeros_like(residual) if side is None else side.abs()
     residual = residual.abs() if side is None else residual.abs() * (1 - clipped) - side * residual
     keys = (residual.view(torch.int32) >> 16) + 2**15 + (clipped.int() << 16)
@@ -36,14 +38,14 @@ def noise_profile(scorer: Scorer, view: View) -> Tensor:
     used = counts.nonzero()[:, 0]
     counts = counts[used]
     means = keys.flatten().bincount(residual.flatten().double())[used].div(counts).float()
-    image, sides = used >> 17, -((used >> 16) & 1)
+    owner, sides = used >> 17, -((used >> 16) & 1)
 
     def at(levels: Tensor) -> Tensor:
-        terms = likelihood.of_residual(means[:, None], sides[:, None], ladder.scale(levels)[image])
+        terms = likelihood.of_residual(means[:, None], sides[:, None], ladder.scale(levels)[owner])
         return (
             levels.new_zeros(levels.shape)
             .double()
-            .index_add_(0, image, terms.double() * counts[:, None])
+            .index_add_(0, owner, terms.double() * counts[:, None])
         )
 
     rungs = torch.arange(ladder.rungs, device=keys.device)
@@ -75,7 +77,7 @@ def could_hide(traits: Traits, weight: Tensor) -> Tensor:
 
 
 def find_peaks(
-    scorer: Scorer, traits: Traits, view: View, most: int
+    scorer: Scorer, traits: Traits, view: View, image: Tensor, most: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The worst places in each residual, the worst first: pixels ``[B, most, 2]``; whether each is
     worth trying an object at; and whether it is beyond what noise would explain."""
@@ -97,9 +99,11 @@ def find_peaks(
         down, across = (_kernels(size, stride, max(width, 0.5), slope) for size in slope.shape[2:])
         variance = down.square() @ weight @ across.square().T
         strength = ((down @ slope @ across.T).square() / variance.clamp(min=1e-20)).sum(1)
-        if scorer.likelihood.tolerance:
-            offset = (down @ residual @ across.T).abs().amax(1)
-            strength = strength * (offset > scorer.likelihood.tolerance / 2)
+        slack: Tensor | float = scorer.likelihood.tolerance / 2
+        if scorer.slack is not None:
+            slack = scorer.slack[image, 0, ::stride, ::stride].clamp(min=slack)
+        if scorer.likelihood.tolerance or scorer.slack is not None:
+            strength = strength * ((down @ residual @ across.T).abs().amax(1) > slack)
         strength = strength * (strength == functional.max_pool2d(strength, 3, 1, 1))
         top, index = strength.flatten(1).topk(min(2 * most, strength[0].numel()))
         places.append(torch.stack([index % len(across), index // len(across)], -1) * stride + 0.5)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from inference.scenes import smearing
 from inference.scenes.observations import Observation
 from programs.batch import Scenes, take
 from programs.context import default_device
@@ -119,6 +120,13 @@ class Scorer:
             everything = torch.ones_like(observations[0].pixels[:1], dtype=torch.bool)
             masks = [everything if each.seen is None else each.seen for each in observations]
             self.seen = torch.stack(masks).to(device)
+        self.stretch = self.slack = None
+        if any(smeared := [smearing.is_smeared(scene, each) for each in observations]):
+            pixels = self.pixels * self.pixels.new_tensor(smeared).view(-1, 1, 1, 1)
+            self.stretch, self.slack = smearing.stretch(pixels), smearing.slack(pixels)
+        # Censoring is costly, and changes nothing where no pixel is clipped.
+        low, high = self.pixels.aminmax()
+        self.censoring = self.step if low < self.step / 2 or high > 1 - self.step / 2 else 0.0
         constant = self.likelihood.constant(self.pixels).double().expand_as(self.pixels)
         self.constant = (constant if self.seen is None else constant * self.seen).sum((1, 2, 3))
         self.channels, self.height, self.width = scene.shape
@@ -167,7 +175,14 @@ class Scorer:
                 mean = self.windowed.paint(windows)
         observed = crop(self.pixels, image, corner, height, width)
         seen = None if self.seen is None else crop(self.seen, image, corner, height, width)
-        return View(check_frames(mean), observed, seen, self.scene.given(scenes, self.step), corner)
+        given = self.given(scenes, image, corner, (height, width))
+        return View(check_frames(mean), observed, seen, given, corner)
+
+    def given(self, scenes: Scenes, image: Tensor, corner: Tensor, size: tuple[int, int]) -> Given:
+        given = self.scene.given(scenes, self.censoring)
+        if self.stretch is not None:
+            given.scale = given.scale * crop(self.stretch, image, corner, *size)
+        return given
 
     def log_likelihood(self, view: View) -> Tensor:
         with default_device(self.device):

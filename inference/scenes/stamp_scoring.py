@@ -71,7 +71,8 @@ class StampScorer(Scorer):
 
     def _fill(self, stamps: Stamps, keys: Tensor) -> None:
         image, scale = keys // self.ladder.rungs, self.ladder.scale(keys % self.ladder.rungs)
-        given = Given(scale.view(-1, 1, 1, 1, 1), self.step, None)
+        stretch = 1.0 if self.stretch is None else self.stretch[image, None]
+        given = Given(scale.view(-1, 1, 1, 1, 1) * stretch, self.censoring, None)
         seen = None if self.seen is None else self.seen[image, None]
         flat = self.backdrop[:, :1, :1]
         if (self.backdrop == flat).all():
