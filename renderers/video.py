@@ -114,7 +114,7 @@ def find_clips(sources: Any, skip: str | os.PathLike[str] | None = None) -> list
     if not found:
         raise ValueError("no clips were given")
     repeats, seen = Counter(clip.name for clip in found), Counter[str]()
-    clips = []
+    clips: list[Clip] = []
     for clip in found:
         name = clip.name
         if repeats[name] > 1:
@@ -195,7 +195,7 @@ def _children(folder: Path, suffixes: set[str] | None = None) -> list[Path]:
 
 def _holds_frames(items: Any) -> bool:
     first = items[0] if len(items) else None
-    shape = getattr(first, "shape", ())
+    shape: tuple[int, ...] = getattr(first, "shape", ())
     return isinstance(first, Image.Image) or len(shape) == 2 or (len(shape) == 3 and shape[2] <= 4)
 
 

@@ -4,14 +4,32 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from scipy import fft, ndimage
 
 from guides.agents.sprites import FAINTEST, contrast, regions, to_pixels
+from programs.agents.tracks import Tracks
 from renderers.video import Clip, Frame, Size, sample_evenly
 
 LONGEST = 256  #: the working size's longest side, at most
 _RADIUS = 3.0  # frames are halved for as long as the movers keep this radius
+STILL = "nothing moves in it that can be tracked"
+_MOVING = "the camera moves, or the whole picture changes; it must be fixed"
+
+
+def check_tracks(name: str, tracks: Tracks) -> None:
+    """Over a blank floor, a moving camera shows as things that travel as one, with none at rest."""
+    start = tracks.window(0, 300)[0]
+    for stride in (1, 5):
+        steps, seen = start.position[stride:] - start.position[:-stride], start.seen
+        known = seen[stride:] & seen[:-stride]
+        lengths = steps.norm(dim=-1)
+        adrift = ~(known & (lengths < 0.25)).any(1)
+        alike = (torch.cdist(steps, steps) < 0.25 + 0.1 * lengths[..., None]) & known[:, None]
+        pairs = (alike & known[..., None])[adrift].float().mean(0).fill_diagonal_(0)
+        if adrift.sum() >= max(8, len(steps) / 3) and (pairs > 0.8).any() and len(pairs) > 2:
+            raise ValueError(f"{name}: {_MOVING}")
 
 
 def check(name: str, frames: Sequence[Frame]) -> None:
@@ -21,9 +39,7 @@ def check(name: str, frames: Sequence[Frame]) -> None:
         (a, min(a + max(count // 4, 1), count - 1)) for a in range(0, count - 1, -(-count // 3))
     }
     if 2 * sum(_view_changes(frames[a], frames[b]) for a, b in pairs) > len(pairs):
-        raise ValueError(
-            f"{name}: the camera moves, or the whole picture changes; it must be fixed"
-        )
+        raise ValueError(f"{name}: {_MOVING}")
 
 
 def screen(clip: Clip) -> None:
@@ -34,7 +50,7 @@ def screen(clip: Clip) -> None:
     check(clip.name, frames)
     first = to_pixels(frames[0])
     if not any(contrast(to_pixels(frame), first).max() > 2 * FAINTEST for frame in frames[1:]):
-        raise ValueError(f"{clip.name}: nothing moves in it")
+        raise ValueError(f"{clip.name}: {STILL}")
 
 
 def _view_changes(before: Frame, after: Frame) -> bool:
@@ -48,17 +64,9 @@ def _view_changes(before: Frame, after: Frame) -> bool:
     peak = np.array(np.unravel_index(overlap.argmax(), overlap.shape))
     shift = (peak + np.array(shape) // 2) % shape - np.array(shape) // 2
     changed = contrast(to_pixels(before), to_pixels(after)) > 0.08
-    if shift.any() and overlap.max() > max(1.15 * overlap[0, 0], 0.4 * one.sum()):
-        agreed = np.roll(other, -shift, (0, 1)) & one
-        labels, count = ndimage.label(one, np.ones((3, 3)))
-        sizes, shifted, still = (
-            np.bincount(labels[mask], minlength=count + 1) for mask in (one, agreed, one & ~changed)
-        )
-        # Things that travel side by side are not a pan if anything else stays where it is.
-        together = ((shifted > 0.7 * sizes) & (sizes > 8)).sum() >= 3
-        anchored = ((still > 0.7 * sizes) & (sizes > 8)).any()
-        if _spread(agreed) > 0.5 or (together and not anchored):
-            return True
+    aligned = shift.any() and overlap.max() > max(1.15 * overlap[0, 0], 0.4 * one.sum())
+    if aligned and _spread(np.roll(other, -shift, (0, 1)) & one) > 0.5:
+        return True
     return _spread(changed) > 0.85 and overlap[0, 0] < 0.6 * one.sum()
 
 

@@ -139,9 +139,9 @@ class Collage:
         """With the best piece added at the back or the front; itself if none is worth adding."""
         found = []
         wrong = kernels.magnitude(self.left) > max(self.worst / 3, self.blob.noise)
-        wanted = (
-            self.blob.mask & ndimage.maximum_filter(wrong, 7) if self.pieces else self.blob.mask
-        )
+        wanted = self.blob.solid
+        if self.pieces:
+            wanted = wanted & (ndimage.maximum_filter(wrong, 7) | ~self.blob.mask)
         if self.blob.front is not None:
             wanted = ndimage.maximum_filter(wanted, 7)
         for depth in {0, len(self.pieces)}:

@@ -92,6 +92,8 @@ class Perception:
                 f"{MOST_CELLS:,}; cut it into shorter clips"
             )
         tracks, looks = _tabulate(trails, count, stage, album)
+        if not causal:
+            camera.check_tracks(clip.name, tracks)
         return Sighting(tracks, looks, album.sprites, stage, source)
 
     def stills(self, clips: Sequence[Clip], most: int = 64) -> Stills | None:

@@ -33,6 +33,8 @@ class SAVi(nn.Module):
         self.iterations, width, slot = sizes.iterations, sizes.channels, sizes.slot
         stack = [nn.Conv2d(width if i else 3, width, 5, 1 if i else 2, 2) for i in range(4)]
         layers = [layer for convolution in stack for layer in (convolution, nn.ReLU())]
+        for convolution in stack:  # or the image would fade beside the position embedding
+            nn.init.kaiming_normal_(convolution.weight)
         self.cnn = nn.Sequential(*layers, Positions(sizes.side // 2, width))
         self.inputs = nn.Sequential(_mlp(width), nn.LayerNorm(width), nn.Linear(width, 2 * slot))
         self.start = nn.Parameter(torch.randn(sizes.slots, slot))
@@ -49,7 +51,7 @@ class SAVi(nn.Module):
 
     def forward(self, frames: Tensor) -> Tensor:
         """``[batch, time, 3, H, W]`` to ``[batch, time, slots, size]``."""
-        features = self.inputs(self.cnn(frames.flatten(0, 1)).flatten(2).mT)
+        features = self.inputs(self.cnn(2 * frames.flatten(0, 1) - 1).flatten(2).mT)
         guess, found = self.start.expand(len(frames), -1, -1), []
         for frame in features.unflatten(0, frames.shape[:2]).unbind(1):
             keys, values = frame.chunk(2, -1)

@@ -69,10 +69,20 @@ class Blob:
     def clear(self) -> Pixels:
         return np.zeros((*self.mask.shape, 4), np.float32)
 
+    @cached_property
+    def solid(self) -> NDArray[np.bool_]:
+        """The mask with its holes filled, since a ring's centre lies in one."""
+        outside, _ = ndimage.label(~self.mask)
+        rim = np.concatenate([outside[0], outside[-1], outside[:, 0], outside[:, -1]])
+        enclosed = np.bincount(rim, minlength=outside.max() + 1) == 0
+        return self.mask | enclosed[outside]
+
     def holds(self, piece: Piece) -> bool:
         row, column = round(piece.y), round(piece.x)
         inside = 0 <= row < len(self.mask) and 0 <= column < len(self.mask.T)
-        return inside and bool(self.mask[row, column] or self.front is not None)
+        return inside and bool(
+            self.mask[row, column] or self.front is not None or self.solid[row, column]
+        )
 
     def tolerance(self, share: float) -> float:
         return max(share * self.contrast, self.noise)

@@ -55,7 +55,8 @@ class Stage:
         """Where the backdrop is unlike the floor, which is its usual colour away from the edges."""
         height, width, _ = self.backdrop.shape
         middle = self.backdrop[height // 6 : -(height // 6), width // 6 : -(width // 6)]
-        return kernels.magnitude(self.backdrop - np.median(middle, (0, 1))) > 0.2
+        floor: Pixels = np.median(middle, (0, 1)).astype(np.float32)
+        return kernels.magnitude(self.backdrop - floor) > 0.2
 
     @cached_property
     def slope(self) -> Pixels:
@@ -181,11 +182,16 @@ def _emptied(plate: Pixels, usual: Pixels | None, noise: float) -> Pixels:
     peaks = {
         label: strength[box][labels[box] == label].max()
         for label, box in enumerate(boxes, 1)
-        if longest_side(box) <= (LARGEST if usual is None else 1.5 * LARGEST)
+        if longest_side(box) <= LARGEST
     }
     strongest = sorted(peaks, key=lambda label: -peaks[label])[:_MOST_FIXTURES]
     least = max(2 * noise, 1.7 * level)
-    fixtures = np.isin(labels, [label for label in strongest if peaks[label] > least])
+    chosen = [label for label in strongest if peaks[label] > least]
+    if usual is None and chosen:  # a gap in a wall stands out too, but has no outline of its own
+        outline = ndimage.morphological_gradient(plate, (5, 5, 1)).max(-1) > level
+        rims = np.where(ndimage.minimum_filter(labels, 3) > 0, 0, labels)
+        chosen = [label for label in chosen if outline[rims == label].mean() > 0.7]
+    fixtures = np.isin(labels, chosen)
     return np.where(ndimage.maximum_filter(fixtures, 3)[..., None], plain, plate)
 
 

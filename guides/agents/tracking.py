@@ -95,8 +95,9 @@ class _Track:
             beyond = np.maximum(np.abs([self.x - x, self.y - y]) - room, 0)
             if self.lost == 0 and np.hypot(*beyond) < 0.7 * radius + min(speed, 0.8 * radius):
                 if speed > 0.2:
+                    centre = np.array([x, y])
                     self.x, self.y = np.clip(
-                        [self.x, self.y], (x, y) - room, (x, y) + room
+                        [self.x, self.y], centre - room, centre + room
                     ).tolist()
                 self.status = COVERED
                 break

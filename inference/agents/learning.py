@@ -13,10 +13,15 @@ from programs.agents.model import AgentModel, Steps
 from programs.agents.tracks import Tracks
 from programs.context import Device, resolve_device, seeded
 
-MOST_STEPS = 2500
+MOST_STEPS = 2000
 _WINDOW = 32  # longer tracks are cut into pieces of this many steps
 _ROWS = 320  # steps in a batch
 _EPOCHS = 25
+
+
+class NothingToLearn(ValueError):
+    def __init__(self) -> None:
+        super().__init__("nothing moves that can be tracked, so there is nothing to learn")
 
 
 def movers(model: AgentModel, tracks: Tracks) -> Tensor:
@@ -43,7 +48,7 @@ class Corpus:
                         pieces.append((total + firsts[me], lengths[me], me))
                 total += len(present)
         if not pieces:
-            raise ValueError("nothing moves in these clips, so there is nothing to learn")
+            raise NothingToLearn
         width = max(window.entities for window, _ in tables)
         states = [model.looks.situate(window.widened(width))[lead:] for window, lead in tables]
         self.states = Situation.join(states).to(device)
@@ -77,8 +82,11 @@ def learn(
 
     Args:
         album: Each kind's glimpse, ``[kinds + 1, 4, side, side]``.
-        steps: By default 25 passes over the data, and at most 2,500 steps.
+        steps: By default 25 passes over the data, and at most 2,000 steps.
     """
+    clips = [tracks for tracks in clips if tracks.entities]
+    if not clips:
+        raise NothingToLearn
     where, cpu = resolve_device(device), torch.device("cpu")
     with seeded(seed, cpu):
         model = AgentModel(len(album) - 1, size)
@@ -90,7 +98,7 @@ def learn(
         view = model.view(sample.before, sample.me)
         valid = view.mine.seen & sample.after.seen
         if not valid.any():
-            raise ValueError("nothing that moves in these clips is seen in two frames running")
+            raise NothingToLearn
         change = model.looks.change(view.mine, sample.after)
         model.effects.fit(view.velocity[valid], change[valid])
     total = min(max(_EPOCHS * corpus.rows // _ROWS, 60), MOST_STEPS) if steps is None else steps

@@ -16,7 +16,7 @@ from programs.agents.model import AgentModel, Factors, Steps
 from programs.agents.tracks import Tracks
 
 _PASSAGE = 128
-_HALF_TRUST = 3000.0  # the training steps at which log odds are halved
+_HALF_TRUST = 2500.0  # the training steps at which log odds are halved
 
 
 @dataclass
@@ -103,6 +103,11 @@ def read(model: AgentModel, tracks: Tracks) -> Reading:
         )
         actions[cells] = chances.argmax(-1).where(factors.valid, -1).T
     odds = odds.where(movers(model, tracks), -torch.inf)
-    trust = model.experience / (model.experience + _HALF_TRUST)
-    results = odds, (trust * odds).sigmoid(), actions, goals, confidence, surprise
+    results = odds, _reported(odds, model.experience), actions, goals, confidence, surprise
     return Reading(*(each.cpu() for each in results))
+
+
+def _reported(log_odds: Tensor, experience: Tensor) -> Tensor:
+    """Large odds mostly measure the model's own errors, and little video makes those larger."""
+    trust = experience**2 / (experience**2 + _HALF_TRUST**2)
+    return (trust * 4 * (log_odds.double() / 4).asinh()).sigmoid()

@@ -25,7 +25,7 @@ from programs.agents.tracks import Table
 ACTIONS = 24
 _BONUS = 0.7
 _TOLL = 0.05  # nats a step that a goal must earn before a track trains the agents' policy
-_DIRECTNESS = 0.15  # and the share of its path that must bring it nearer to its goals
+_DIRECTNESS = 0.3  # and the share of its path that must bring it nearer to its goals
 
 
 @dataclass
@@ -159,7 +159,7 @@ class AgentModel(nn.Module):
             increments, goals, _ = factors.forward()
             directness = (goals * factors.progress).sum((1, 2)) / (factors.length.sum(1) + 1e-3)
             excess = increments.sum(1) - passive - _TOLL * factors.valid.sum(1)
-            # Until the policy has had time to learn, a track that heads for something is an agent's.
+            # Until the policy has learnt, a track that heads for something is an agent's.
             trust = min(max((done - 0.2) / 0.4, 0.0), 1.0)
             hunch = 10 * (directness - directness.median().clamp(max=0.5))
             excess = trust**2 * excess + (1 - trust) * hunch - 30.0 * (directness < _DIRECTNESS)

@@ -4,6 +4,8 @@ Every network here works on rows. A row is one entity, ``me``, in one frame, wit
 taken relative to it and turned to its heading.
 """
 
+from itertools import pairwise
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -17,7 +19,7 @@ _SLIP = 0.003  # how often any entity takes an action at random
 
 
 def _mlp(*widths: int) -> nn.Sequential:
-    layers = [part for pair in zip(widths, widths[1:]) for part in (nn.Linear(*pair), nn.SiLU())]
+    layers = [part for pair in pairwise(widths) for part in (nn.Linear(*pair), nn.SiLU())]
     return nn.Sequential(*layers[:-1])
 
 

@@ -18,7 +18,7 @@ _FONT = ImageFont.load_default_imagefont()
 
 
 def annotated(frame: Frame, video: dict[str, Any], time: int) -> Image.Image:
-    """One frame, with each mover's ring, track, agency and action, and an arrow to an agent's goal."""
+    """One frame, with each mover's track, agency and action, and an arrow to an agent's goal."""
     zoom = SIDE / max(video["width"], video["height"])
     size = max(round(video["width"] * zoom), 1), max(round(video["height"] * zoom), 1)
     image = Image.fromarray(frame)

@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 
 from guides import storage
 from guides.agents import camera
-from guides.agents.sprites import LARGEST
+from inference.agents.learning import NothingToLearn
 from inference.agents.observer import Observer
 from inference.training import rank_and_size
 from programs.context import Device
@@ -35,8 +35,7 @@ def describe(observer: Observer, clip: Clip) -> Video:
     sighting = observer.see(clip)
     tracks, scale = sighting.tracks, sighting.source[0] / sighting.size[0]
     if not tracks.moves().any() and not (tracks.kind.diff(dim=0) * tracks.seen[1:]).any():
-        sizes = f"{2 * scale:.0f} to {LARGEST * scale:.0f} pixels across"
-        raise ValueError(f"{clip.name}: nothing moves in it (entities are {sizes})")
+        raise ValueError(f"{clip.name}: {camera.STILL}")
     reading = observer.read(sighting)
     moves = reading.log_odds.isfinite()
     order = moves.byte().argsort(descending=True, stable=True)
@@ -132,7 +131,11 @@ class Discovery:
                 usable.append(clip)
             except ValueError as error:
                 self.errors[clip.name] = str(error)
-        return self.run.learn(usable, None, strict=False) if usable else None
+        try:
+            return self.run.learn(usable, None, strict=False) if usable else None
+        except NothingToLearn as error:
+            self.errors |= {clip.name: f"{clip.name}: {error}" for clip in usable} | self.run.errors
+            return None
 
     def results(self, clips: Sequence[Clip]) -> Iterator[Video]:
         self.observer = self.observer or self._learn()

@@ -115,7 +115,8 @@ def _rows(model: AgentModel, episode: Episode, tracks: Tracks, lag: int) -> Rows
     ]
     flat = [column.flatten(0, 1) for column in columns]
     correct = functional.pad(correct[:, now].flatten(0, 1), (0, spare))
-    return Rows(*flat, torch.cat(slot, -1), padded, correct).to(torch.device("cpu"))
+    flat += [torch.cat(slot, -1), padded, correct]
+    return Rows(*flat).to(torch.device("cpu"))
 
 
 @torch.no_grad()

@@ -1,4 +1,4 @@
-"""The VAD paper's evaluation as it stands, for its own parts: probe every slot and keep the best."""
+"""The VAD paper's evaluation, for its own parts: probe every slot and keep the best."""
 
 from typing import Any
 

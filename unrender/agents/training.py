@@ -85,6 +85,7 @@ class Run:
     ) -> None:
         self.out, self.job, self.overwrite = out, job, overwrite
         self.device, self.progress = resolve_device(device), progress and not rank_and_size()[0]
+        self.errors: dict[str, str] = {}  #: why each clip that was passed over was
         self.work = out and out.with_name(f".{out.name}.{fingerprint(job)[:12]}")
 
     def finished(self) -> Any:
@@ -151,14 +152,15 @@ class Run:
         )
 
         def shard(start: int) -> Tensors:
-            tensors = {}
+            tensors: Tensors = {}
             for index, clip in enumerate(clips[start : start + _SHARD], start):
                 try:
                     tracks = perception.see(clip).tracks
                     tensors |= {f"{index}/{name}": value for name, value in tracks.items()}
-                except ValueError:
+                except ValueError as error:
                     if strict:
                         raise
+                    self.errors[clip.name] = str(error)
                 bar.update()
             return tensors
 

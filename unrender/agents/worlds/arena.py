@@ -71,7 +71,7 @@ class Arena:
         goals = np.array([self._pick(index, -1, random) for index in range(count)])
         history, aims = [], []
         for _ in range(frames):
-            for index in np.flatnonzero(goals >= 0):
+            for index in np.flatnonzero(goals >= 0).tolist():
                 arrived = np.linalg.norm(places[goals[index]] - places[index]) < self.radius + 1
                 if arrived or random.random() < self.fickleness:
                     goals[index] = self._pick(index, goals[index], random)

@@ -38,7 +38,7 @@ class Fetch(MiniGridEnv):
             self.grid = Grid(width, height)
             self.grid.wall_rect(0, 0, width, height)
             self.agent_pos = (-1, -1)
-            things = [Box("green") if self.variant == "familiar" else Key("red")]
+            things: list[Any] = [Box("green") if self.variant == "familiar" else Key("red")]
             for index in self.np_random.integers(len(looks), size=DISTRACTORS):
                 things.append(looks[index][0](looks[index][1]))
             things += [Wall() for _ in range(OBSTACLES)]
