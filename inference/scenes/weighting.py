@@ -20,6 +20,8 @@ from programs.likelihoods import Gaussian
 
 DOUBT = Doubt(full=0.002, empty=0.005, strays=0.02, sceptics=0.03)
 _ANY_NOISE = 0.002  # the share of particles whose noise comes from its prior
+_HOPELESS = 1000.0  # nats
+_LEVELS = 32  # of noise, counted over images, that are scored in one call
 
 
 class Weighing(Stages):
@@ -42,8 +44,15 @@ class Weighing(Stages):
     def score(self, noise: Tensor) -> Tensor:
         """Each log likelihood at this noise. An impossible scene is not rendered."""
         rows = (self.log_ratio > -torch.inf).nonzero()[:, 0]
-        scores = self.scorer.score(self.scenes.replace(noise=noise)[rows], self.image[rows])
-        return torch.full_like(self.log_ratio, -torch.inf).index_put_((rows,), scores)
+        kinds = (self.image * self.scorer.ladder.rungs + noise)[rows].unique(return_inverse=True)[1]
+        calls, order = (kinds // _LEVELS).sort(stable=True)
+        scenes, scores = (
+            self.scenes.replace(noise=noise),
+            torch.full_like(self.log_ratio, -torch.inf),
+        )
+        for part in rows[order].split(calls.bincount(minlength=1).tolist()):
+            scores[part] = self.scorer.score(scenes[part], self.image[part])
+        return scores
 
     def profile(self, scores: Tensor) -> Tensor:
         """``[images, rungs]``: the log likelihood of the noise, given each image's best scene."""
@@ -68,13 +77,19 @@ class Weighing(Stages):
         self.level = self.image.new_zeros(self.plan.problems)
         if rungs == 1:
             return torch.zeros_like(self.log_ratio)
-        profile = self.profile(self.score(torch.full_like(self.image, rungs // 2)))
-        self.level = profile.argmax(1)
-        probs = profile.softmax(1).lerp((profile / 6).softmax(1), 0.25)
+        middle = torch.full_like(self.image, rungs // 2)
+        scores = self.score(middle)
+        profile = self.profile(scores)
+        self.level, scale = profile.argmax(1), self.scorer.ladder.scale
+        # Each level costs its own work, so scenes that are far behind share the likeliest one.
+        behind = scores.view(len(profile), -1).amax(1)[self.image] - scores
+        hopeless = behind * (scale(middle) / scale(self.level)[self.image]).square() > _HOPELESS
+        wide = profile.softmax(1).lerp((profile / 6).softmax(1), 0.25)
+        probs = torch.stack([wide, torch.zeros_like(wide).scatter_(1, self.level[:, None], 1.0)])
         probs = probs * (1 - _ANY_NOISE) + _ANY_NOISE / rungs
-        noise = torch.multinomial(probs, self.plan.total // len(probs), replacement=True)
-        self.scenes.noise = noise.flatten()
-        return -(probs.gather(1, noise).flatten() * rungs).log()
+        draws = torch.multinomial(probs.flatten(0, 1), len(scores) // len(wide), replacement=True)
+        self.scenes.noise = draws.view(2, -1).gather(0, hopeless.long()[None])[0]
+        return -(probs[hopeless.long(), self.image, self.scenes.noise] * rungs).log()
 
     def unfinished(self) -> bool:
         return False
@@ -121,13 +136,19 @@ def weigh(
 
 
 def _calibrate(stages: Weighing, posteriors: list[ScenePosterior], fraction: float) -> None:
-    """Raise each likelihood to a power. For a Gaussian, that divides sigma by the power's root."""
+    """Raise each weight to a power. For a Gaussian, that divides sigma by the power's root.
+
+    The guide's density is tempered too, so the target is ``q^(1-b) * (prior * likelihood)^b``. To
+    widen the likelihood alone would lead back to the prior, which a guide's draws do not cover: the
+    ESS would stay low at every sigma, and the weight would go to the few draws that ignore it.
+    """
     scores = stages.score(stages.level[stages.image]).view(len(posteriors), -1).cpu()
     ratios = stages.log_ratio.view(len(posteriors), -1).cpu()
     scales = stages.scorer.ladder.scale(stages.level).tolist()
     gaussian = isinstance(stages.scorer.likelihood, Gaussian)
     for posterior, ratio, score, scale in zip(posteriors, ratios, scores, scales):
-        outcome, power, reached = calibrated_outcome(posterior.outcome, ratio, score, fraction, 1.0)
+        parts = posterior.outcome, torch.zeros_like(ratio), ratio + score
+        outcome, power, reached = calibrated_outcome(*parts, fraction, 1.0)
         sigma = scale / math.sqrt(power) if gaussian else None
         posterior.outcome = outcome
         posterior.calibration = Calibration(fraction, reached, power, sigma)

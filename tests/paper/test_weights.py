@@ -114,6 +114,15 @@ def test_calibration_reaches_its_ess_with_the_sigma_that_it_reports():
     assert torch.allclose(run(calibrated.sigma).weights, calibrated.weights, atol=1e-5)
 
 
+def test_calibration_with_a_guide_reaches_its_ess_and_keeps_the_objects():
+    image = render_balls(ring(8)[::2] + torch.tensor([0.0, 3.0]))
+    image = image + 0.1 * torch.randn(image.shape, generator=torch.Generator().manual_seed(0))
+    posterior = inference.importance(programs.shapes, image, calibrate=0.5, seed=0)
+    assert posterior.ess == pytest.approx(50, rel=0.02)
+    assert posterior.sigma > 0.1
+    assert len(posterior.best()) == 4
+
+
 def ring(count):
     """Objects at one distance from the origin, which the paper's ordering cannot tell apart."""
     angles = torch.linspace(0.2, 1.37, count)
