@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from renderers.batching import Rowwise
+from renderers.hashing import first_of_each, hash_rows
 from renderers.record import Record, select
 from renderers.windowed import OnBackground, Windows
 
-_CHUNK = 2**18
+_CHUNK, _MOST_AT_ONCE = 2**18, 2**23  # pixels
 
 
 class Field(OnBackground):
@@ -69,40 +70,67 @@ class Field(OnBackground):
     def paint(self, windows: Windows) -> Tensor:
         frames = self.backdrop(windows).clone(memory_format=torch.contiguous_format)
         rows, slots, objects, world = windows.drawn()
-        side = 2 * self.reach + 1
-        area = min(side, windows.width) * min(side, windows.height)
+        if not len(rows):
+            return frames
+        sites, corner = [each for each in (objects, world) if each], windows.corner[rows]
         # Light adds in any order, but opaque objects go on one slot at a time.
-        groups = (
-            [(slots == slot).nonzero()[:, 0] for slot in slots.unique()]
-            if self.ordered
-            else [torch.arange(len(rows), device=rows.device)]
-        )
+        groups = [torch.arange(len(rows), device=rows.device)]
+        if self.ordered:
+            groups = [(slots == slot).nonzero()[:, 0] for slot in slots.unique()]
+        side, area = 2 * self.reach + 1, windows.width * windows.height
+        if area <= 3 * side**2 and len(rows) * area <= _MOST_AT_ONCE:
+            self._cover(frames, rows, corner, sites, groups)
+            return frames
+        area = min(side, windows.width) * min(side, windows.height)
         for group in groups:
             for chunk in group.split(max(_CHUNK // area, 1)):
-                if len(chunk):
-                    sites = [select(each, chunk) for each in (objects, world) if each]
-                    self._blend(frames, rows[chunk], windows.corner[rows[chunk]], sites)
+                self._stamp(frames, rows[chunk], corner[chunk], [select(s, chunk) for s in sites])
         return frames
 
-    def _blend(self, frames: Tensor, rows: Tensor, corner: Tensor, sites: list[Record]) -> None:
-        position, (channels, height, width) = sites[0].position, frames.shape[1:]
-        spots, offsets, near = [], [], []
+    def _evaluate(self, spots: list[Tensor], sites: list[Record]) -> tuple[Tensor, Tensor]:
+        """Light and opacity at these columns and rows of the frame, zero beyond the reach."""
+        axes = list(zip(spots, sites[0].position.T[..., None]))
+        light, opacity = self._layers(*(spot + 0.5 - own for spot, own in axes), *sites)
+        across, down = ((spot - own.floor()).abs() <= self.reach for spot, own in axes)
+        within = (across[:, None] & down[:, :, None])[:, None]
+        return light.where(within, 0.0), opacity.where(within, 0.0) if self.ordered else opacity
+
+    def _cover(
+        self,
+        frames: Tensor,
+        rows: Tensor,
+        corner: Tensor,
+        sites: list[Record],
+        groups: list[Tensor],
+    ) -> None:
+        """Evaluate each object over its whole window. Windows on rival scenes share most of their
+        objects, and those are evaluated once."""
+        columns = [each[name].reshape(len(rows), -1) for each in sites for name in each]
+        first, same = first_of_each(hash_rows(torch.cat([corner, *columns], 1)))
+        spots = [
+            corner[first, axis, None] + torch.arange(length, device=rows.device)
+            for axis, length in enumerate(frames.shape[:1:-1])
+        ]
+        light, opacity = self._evaluate(spots, [select(each, first) for each in sites])
+        for group in groups:
+            change = light.index_select(0, same[group])
+            if self.ordered:
+                change = change - opacity[same[group]] * frames[rows[group]]
+            frames.index_add_(0, rows[group], change.expand(-1, *frames.shape[1:]))
+
+    def _stamp(self, frames: Tensor, rows: Tensor, corner: Tensor, sites: list[Record]) -> None:
+        """Evaluate each object within its reach alone."""
+        channels, height, width = frames.shape[1:]
+        spots = []
         for axis, length in enumerate((width, height)):
             side = min(2 * self.reach + 1, length)
-            own = position[:, axis, None].floor().long() - corner[:, axis, None]
-            spot = (own - self.reach).clamp(0, length - side) + torch.arange(
-                side, device=own.device
-            )
-            spots.append(spot)
-            offsets.append(spot + corner[:, axis, None] + 0.5 - position[:, axis, None])
-            near.append((spot - own).abs() <= self.reach)
-        light, opacity = self._layers(*offsets, *sites)
-        within = (near[0][:, None] & near[1][:, :, None])[:, None]
+            own = sites[0].position[:, axis, None].floor().long() - corner[:, axis, None]
+            start = (own - self.reach).clamp(0, length - side)
+            spots.append(start + torch.arange(side, device=own.device))
+        light, opacity = self._evaluate([s + c for s, c in zip(spots, corner.T[..., None])], sites)
         planes = rows[:, None] * channels + torch.arange(channels, device=rows.device)
-        index = (planes * height * width)[..., None, None] + (
-            spots[0][:, None] + spots[1][:, :, None] * width
-        )[:, None]
+        within = spots[0][:, None] + spots[1][:, :, None] * width
+        index = (planes * height * width)[..., None, None] + within[:, None]
         if self.ordered:
             light = light - opacity * frames.take(index)
-        change = torch.where(within, light, 0.0).expand(index.shape)
-        frames.view(-1).index_add_(0, index.flatten(), change.flatten())
+        frames.view(-1).index_add_(0, index.flatten(), light.expand(index.shape).flatten())

@@ -52,7 +52,8 @@ def flatten(record: Record, dims: int) -> Record:
 def to_python(record: Record) -> list[Record]:
     """One record for each row, with labels for indices, floats for scalars, tuples for vectors."""
     columns = [_plain(record[name], record._labels.get(name)) for name in record]
-    return [Record(dict(zip(record, row))) for row in zip(*columns)]
+    names = list(record)
+    return [Record(dict(zip(names, row))) for row in zip(*columns)]
 
 
 def _plain(values: Tensor, labels: Sequence[Any] | None) -> list[Any]:
@@ -62,4 +63,6 @@ def _plain(values: Tensor, labels: Sequence[Any] | None) -> list[Any]:
         return value if labels is None else labels[value]
 
     rows = values.tolist()
+    if labels is None and values.ndim == 2:
+        return list(map(tuple, rows))
     return rows if labels is None and values.ndim == 1 else list(map(convert, rows))

@@ -42,7 +42,7 @@ class Tried(Rows):
 
     def window(self) -> Tensor:
         """The box that holds each spot's possible candidates."""
-        return enclose(self.boxes, self.log_prior > -torch.inf)
+        return enclose(self.boxes, self.score > -torch.inf)
 
 
 @dataclass
@@ -115,18 +115,20 @@ class Appraiser:
     def appraise(
         self, scenes: Hypotheses, spots: Spots, objects: Tensor, potential: bool = True
     ) -> Tried:
-        tried = self.admit(objects, scenes.world[spots.rows])
-        window, size = tried.window(), objects.shape[1]
+        tried, size = self.admit(objects, scenes.world[spots.rows]), objects.shape[1]
+        if potential:
+            tried.score = tried.score + self._potential(scenes, spots, tried.objects)
+        rows = (tried.score > -torch.inf).any(1).nonzero()[:, 0]
+        if not len(rows):
+            return tried
+        # Each group starts with an empty slot, as its baseline.
+        index = torch.arange(-1, size, device=rows.device).expand(len(rows), -1)
+        padded, spots = tried[rows].pick(index), spots[rows]
+        window, present = padded.window(), (padded.score > -torch.inf) & (index >= 0)
         around = scenes.near(spots.rows, window, spots.slots)
-        index = torch.arange(-1, size, device=window.device).expand(len(window), -1)
-        padded = tried.pick(index)  # the first of each group is left out, for the baseline
-        present = (padded.log_prior > -torch.inf) & (index >= 0)
         lineup = around.lineup(padded.objects, present, spots.depth[:, None], padded.boxes)
         scores = self.scorer.compare(lineup, window)
-        score = tried.log_prior + scores[:, 1:] - scores[:, :1]
-        if potential:
-            score = score + self._potential(scenes, spots, tried.objects)
-        return tried.replace(score=score)
+        return tried.replace(score=tried.score.index_add(0, rows, scores[:, 1:] - scores[:, :1]))
 
     def _potential(self, scenes: Hypotheses, spots: Spots, objects: Tensor) -> Tensor | float:
         if not self.prior.interaction:

@@ -241,7 +241,7 @@ class Pilot:
         scenes, traits = self.scenes, self.explorer.traits
         most = max(4, self.prior.slots // 2)
         pixels, worthy, strong = find_peaks(
-            self.scorer, traits, self.view[rows], scenes.image[rows], 2 * most
+            self.scorer, traits, self.view[rows], scenes.image[rows], 2 * most + 4
         )
         self.trouble = _widened(self.trouble, pixels.shape[1])
         self.trouble[rows] = _widened(
@@ -284,7 +284,10 @@ class Pilot:
     def _shake(self, rows: Tensor) -> Tensor:
         """Where a misfit remains, rebuild that part of the scene in several ways and keep the
         best. Returns the scenes that gained."""
-        row, index = self.trouble[rows, :_SHAKEN_PEAKS, 0].isfinite().nonzero(as_tuple=True)
+        troubled = self.trouble[rows, :, 0].isfinite()
+        # Misfits everywhere are the program's, and no search would mend them.
+        troubled &= (troubled.sum(1) <= 8 + self.scenes.count[rows] // 4)[:, None]
+        row, index = troubled[:, :_SHAKEN_PEAKS].nonzero(as_tuple=True)
         if not len(row):
             return row
         origin, pixels = rows[row].repeat(2), self.trouble[rows[row], index].repeat(2, 1)
