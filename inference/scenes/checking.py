@@ -9,12 +9,14 @@ than the renderer is allowed to be.
 
 import math
 from dataclasses import dataclass
+from functools import reduce
 from statistics import NormalDist
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from inference.scenes import smearing
 from inference.scenes.observations import Observation
 from programs.batch import Scenes
 from programs.context import seeded
@@ -23,9 +25,11 @@ from programs.scene import Scene
 #: The most that the check rejects of images that the program itself made.
 FALSE_ALARMS = 0.01
 SIDES = (1, 3, 7, 15)
-# Compression and resizing shift flat colours a little, and bright ones more; they smear edges; and
-# they correlate the noise.
-_SHIFT, _TINT, _SMEAR, _CORRELATION = 0.03, 0.08, 0.4, 2.0
+# Compression and resizing shift flat colours a little, and bright ones more, and correlate noise.
+_SHIFT, _TINT, _CORRELATION = 0.03, 0.08, 2.0
+# They also smear edges, ring across a JPEG's block, and bleed colour across two. Each is a share of
+# the contrast within so many pixels.
+_SMEARS = {3: 0.45, 8: 0.22, 16: 0.08}
 
 
 @dataclass(frozen=True)
@@ -53,10 +57,12 @@ def worst_misfit(
     # Rounding is never a misfit. Floats are given the rounding that their noise's floor stands for.
     rounding = observation.step / 2 or (ladder.rungs > 1) * ladder.lowest * math.sqrt(3)
     tolerance = max(scene.likelihood.tolerance, 1.001 * rounding)
+    if smearing.is_smeared(scene, observation):
+        given.scale = given.scale * smearing.stretch(observation.pixels)
     if observation.blurred:
         # Smoothing spreads clipped noise into a haze. Only roughness shows that it was noise.
         roughness = float((gap - gap.roll(2, -1)).abs().median())
-        tolerance = max(tolerance, _SHIFT + min(float(given.scale), 2 * roughness))
+        tolerance = max(tolerance, _SHIFT + min(float(given.scale.median()), 2 * roughness))
     if gap.abs().max() <= tolerance:
         return None
 
@@ -70,8 +76,9 @@ def worst_misfit(
     allowed = tolerance * seen
     if observation.blurred:
         sides, bound = sides[1:] or sides, _CORRELATION * bound
-        smear = _SHIFT + _TINT * mean.abs().amax(0) + _SMEAR * _contrast(mean)
-        allowed = allowed.maximum(smear * seen)
+        smears = [share * smearing.contrast(mean, radius) for radius, share in _SMEARS.items()]
+        smear = reduce(torch.maximum, smears, _TINT * mean.abs().amax(0))
+        allowed = allowed.maximum((_SHIFT + smear) * seen)
 
     tables = [_integral(planes) for planes in (scores * seen, seen, gap, allowed)]
     worst = None
@@ -87,14 +94,6 @@ def worst_misfit(
             centre = observation.letterbox.to_source([x + side / 2, y + side / 2])
             worst = Misfit(centre, side, float(gaps[channel, y, x] / areas[0, y, x]), score)
     return worst
-
-
-def _contrast(mean: Tensor) -> Tensor:
-    """``[1, H, W]``: the range of the rendering near each pixel, in its widest channel."""
-    extremes = torch.stack([mean, -mean])
-    for size, padding in (((1, 7), (0, 3)), ((7, 1), (3, 0))):
-        extremes = functional.max_pool2d(extremes, size, 1, padding)
-    return extremes.sum(0).amax(0, keepdim=True)
 
 
 def _integral(planes: Tensor) -> Tensor:
