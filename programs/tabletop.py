@@ -29,6 +29,7 @@ NOISE = 1 / 255
 #: measures them on real images.
 WARP = 0.45, 0.004, 0.004
 GAP, MARGIN, WALL = 0.25, 0.4, 0.01
+_RARE = 1e-3  # CLEVR has no scene of under three objects, but other renders of its studio do
 _RIGHT = 0.65631, 0.75449  # the rest camera's, along and across which the margins are measured
 _SMALL, _LARGE = studio.RADII.values()
 
@@ -70,7 +71,7 @@ def build(likelihood: Any = None, **changes: Any) -> Scene:
     tracer = RayTracer(SIZE)
     settings = {
         "max_objects": 10,
-        "count": Choice(*range(3, 11)),
+        "count": dist.Categorical(torch.tensor([_RARE] * 3 + [1.0] * 8)),
         "world": studio_world,
         "interaction": margins,
         "locate": tracer.locate,

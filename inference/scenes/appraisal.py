@@ -70,21 +70,33 @@ def stencil(values: Tensor, free: list[int], steps: Tensor) -> Tensor:
     return points
 
 
+def spans(points: Tensor, columns: Columns) -> tuple[Tensor, Tensor]:
+    """How far a stencil went up and down in each continuous column, ``[R, F]`` each."""
+    moved = columns.difference(points[:, 1:], points[:, :1])[..., ~columns.discrete].double()
+    up, down = (half.diagonal(dim1=1, dim2=2).abs() for half in moved.tensor_split(2, 1))
+    return up, down
+
+
 def differentiate(
     points: Tensor, log_prior: Tensor, frames: Tensor, pull: tuple[Tensor, Tensor], columns: Columns
 ) -> tuple[Quadratic, Tensor]:
     """The quadratic, and the weighted Jacobian ``[R, F, C, h, w]``, from a rendered stencil."""
-    free = ~columns.discrete
-    moved = columns.difference(points[:, 1:], points[:, :1])[..., free].double()
-    up, down = (half.diagonal(dim1=1, dim2=2).abs() for half in moved.tensor_split(2, 1))
-    span = (up + down).clamp(min=1e-30)
+    span = torch.add(*spans(points, columns)).clamp(min=1e-30)
     ahead, behind = frames[:, 1:].tensor_split(2, 1)
     jacobian = (ahead - behind).div_(span.float()[..., None, None, None])
     slope, weight = pull
     gradient = (jacobian.flatten(2) @ slope.flatten(1)[..., None])[..., 0].double()
     jacobian = jacobian.mul_(weight.sqrt()[:, None])
     precision = (jacobian.flatten(2) @ jacobian.flatten(2).mT).double()
+    return with_prior(gradient, precision, points, log_prior, columns), jacobian
 
+
+def with_prior(
+    gradient: Tensor, precision: Tensor, points: Tensor, log_prior: Tensor, columns: Columns
+) -> Quadratic:
+    """The likelihood's quadratic, plus the prior's from its values on a stencil."""
+    (up, down), free = spans(points, columns), ~columns.discrete
+    span = (up + down).clamp(min=1e-30)
     rise, fall = (log_prior[:, 1:] - log_prior[:, :1]).nan_to_num(0, 0, 0).tensor_split(2, 1)
     gradient = gradient + (rise - fall) / span
     inside = up.minimum(down) > 0.01 * span
@@ -94,7 +106,7 @@ def differentiate(
     ridge = bend.maximum(width[:, free].double().pow(-2))
     ridge = ridge + 1e-6 * precision.diagonal(dim1=1, dim2=2)
     pinned = torch.where(gradient > 0, up, down) < 0.01 * span
-    return Quadratic(gradient, precision + ridge.diag_embed(), pinned), jacobian
+    return Quadratic(gradient, precision + ridge.diag_embed(), pinned)
 
 
 class Appraiser:

@@ -16,6 +16,7 @@ from programs.vectorized import Vectorized
 
 _REACH = 12.0  # an atom's box, in standard deviations
 _WEAK = 25.0  # nats of likelihood: below this, a Gaussian is a poor picture of an object
+_FLAT = 10.0  # a stretch beyond this means that the pixels say nothing of a column
 _HALO = 2.5
 
 
@@ -52,7 +53,9 @@ def gather(pilot: Pilot, live: Tensor, jointly: list[widths.Together]) -> Varian
     precision = precision.where(precision[:, :1, :1] > 0, spread.pow(-2).diag())
     spots = Spots(rows, slots, scenes.depth[rows, slots])
     tril, stretch, shift = widths.of_objects(pilot.explorer, scenes, spots, objects, precision)
-    objects[:, traits.free] += shift.to(objects.dtype)
+    # What was polished on whole frames is known better than a window can measure it.
+    settled = (variants.leading & scenes.present[rows, slots] & bool(pilot.polished))[:, None]
+    objects[:, traits.free] += (shift * ~settled).to(objects.dtype)
     scale = tril.diagonal(dim1=1, dim2=2)
     within = (scale * stretch).minimum(spread)
     variants.objects, variants.stride = prior.wrap(objects), tril * (within / scale)[:, None]
@@ -62,7 +65,7 @@ def gather(pilot: Pilot, live: Tensor, jointly: list[widths.Together]) -> Varian
         shear[own] = together.shear[torch.searchsorted(together.slots, slots[own])]
         if together.covariance is not None:
             tril[own & variants.leading] = widths.factor(together.covariance)
-    variants.tril = tril * stretch[:, None]
+    variants.tril = tril * stretch.masked_fill(settled & (stretch < _FLAT), 1.0)[:, None]
     return _with_halos(variants, variants.mass - found.cost[rows, slots] < _WEAK)
 
 

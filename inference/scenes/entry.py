@@ -15,6 +15,7 @@ from programs.context import derive_seed, seeded
 from programs.scene import Scene
 
 PARTICLES, RUNS = 100, 2
+COSTLY_PARTICLES = 32  # where windows are not exact, and every move of smc costs a whole frame
 MAX_SLOTS = 2_000_000  # particles × runs × max_objects
 
 
@@ -40,7 +41,8 @@ def infer(
     if len(masks) != len(sources):
         raise ValueError(f"there are {len(masks)} masks for {len(sources)} images")
     guide = resolve_guide(scene, guide, device)
-    particles, runs = particles or PARTICLES, runs or RUNS
+    costly = method == "smc" and not getattr(scene.renderer, "exact", True)
+    particles, runs = particles or (COSTLY_PARTICLES if costly else PARTICLES), runs or RUNS
     if particles * runs * scene.max_objects > MAX_SLOTS:
         raise ValueError(
             f"particles × runs × max_objects must be at most {MAX_SLOTS:,}, "

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from inference.scenes.appraisal import Appraiser, Spots, Tried
+from inference.scenes.rivalry import RIVALS, rivals
 from inference.scenes.scoring import Hypotheses
 from programs.batch import Rows
 from programs.columns import Columns
@@ -50,6 +51,11 @@ def relabel(values: Tensor, columns: Columns) -> tuple[Tensor, Tensor]:
 
 
 class Explorer(Appraiser):
+    @property
+    def approximate(self) -> bool:
+        """Whether a window misses some of what an object does."""
+        return self.scorer.windowed is not None and not self.scorer.exact
+
     @property
     def kept(self) -> int:
         """The most variants that a slot keeps."""
@@ -136,12 +142,17 @@ class Explorer(Appraiser):
             turned = objects[:, None] + period * objects.new_tensor([[0.25], [0.5], [0.75]])
             variants = torch.cat([variants, turned], 1)
             changed = torch.cat([changed, changed.new_full((3,), len(period))])
+        if self.approximate:  # each rival is a kind of its own
+            variants = torch.cat([variants, rivals(self, scenes, spots, objects, RIVALS)], 1)
+            changed = torch.cat(
+                [changed, len(period) + 1 + torch.arange(RIVALS, device=changed.device)]
+            )
         tried = self.appraise(scenes, spots, variants)
         # The slot's own object is refitted, then the best change of each site, then the runners-up.
         rank = tried.score.argsort(1).argsort(1)
         rank[:, 0] = 3 * len(changed)
         kinds = changed[1:].expand(len(rank), -1)
-        best = rank.new_zeros(len(rank), len(period) + 1).scatter_reduce_(
+        best = rank.new_zeros(len(rank), len(period) + 1 + RIVALS).scatter_reduce_(
             1, kinds, rank[:, 1:], "amax"
         )
         rank[:, 1:] += len(changed) * (rank[:, 1:] == best.gather(1, kinds))
@@ -169,6 +180,7 @@ class Explorer(Appraiser):
         zoom, patience = zoom[owner], torch.full_like(owner, 3 if self.traits.rough else 1)
         precision = self.prior.columns.spread[free].double().pow(-2).diag().repeat(len(owner), 1, 1)
         active = (now.score > -torch.inf).nonzero()[:, 0]
+        fine = 2e-3 if self.approximate else 1e-5 * self.traits.smooth
         for _ in range(_MOST_ITERATIONS):
             if not len(active):
                 break
@@ -176,14 +188,16 @@ class Explorer(Appraiser):
             quadratic = self.quadratic(scenes, own, objects, zoom[active])
             precision[active] = quadratic.precision
             candidates = self._candidates(objects, quadratic.step().to(objects.dtype), zoom[active])
-            tried = self.appraise(scenes, own, candidates)
+            if self.approximate:  # scores depend on their window, so only a gain within one counts
+                tried = self.appraise(scenes, own, torch.cat([objects[:, None], candidates], 1))
+                tried.score = tried.score - tried.score[:, :1] + now.score[active, None]
+            else:
+                tried = self.appraise(scenes, own, candidates)
             best = tried.pick(tried.score.argmax(1))
             gain = (best.score - now.score[active]).clamp(min=0)
             now[active] = best.where(gain > 0, now[active])
             coarse = zoom[active] > 1
-            stalled = gain < 0.1 + best.score.abs() * torch.where(
-                coarse, 0.03, 1e-5 * self.traits.smooth
-            )
+            stalled = gain < 0.1 + best.score.abs() * torch.where(coarse, 0.03, fine)
             zoom[active] = torch.where(stalled, zoom[active] / 2, zoom[active]).clamp(min=1)
             patience[active] -= (stalled & ~coarse).long()
             # A rival is the slot's best variant, or leaving the slot empty.

@@ -32,7 +32,10 @@ def freeze(pilot: Pilot) -> Proposal:
 
     jointly = []
     if prior.has_world or explorer.traits.smooth:
-        jointly = [widths.of_scene(explorer, scenes[row : row + 1]) for row in range(len(scenes))]
+        jointly = [
+            widths.of_scene(explorer, scenes[row : row + 1], pilot.polished.get(row))
+            for row in range(len(scenes))
+        ]
     variants = components.gather(pilot, live, jointly)
     atoms, shear = components.object_atoms(
         pilot, variants, component[variants.rows, variants.slots]
@@ -97,4 +100,5 @@ def _rate(pilot: Pilot, hidden: Tensor) -> Tensor:
         tried = pilot.explorer.appraise(scenes, spots, objects[:, None])
         ratios = (tried.score - tried.log_prior).nan_to_num(-torch.inf).clamp(max=PLAIN).exp()
         rate[rows] = ratios.view(len(rows), -1).mean(1)
-    return rate.clamp(min=0.01 / prior.slots)
+    room = prior.log_normalisers.diff()[scenes.count.clamp(max=prior.slots - 1)].clamp(max=0).exp()
+    return rate.maximum(0.01 / prior.slots * room)

@@ -125,6 +125,15 @@ class Mover:
         scores = self.scorer.compare(lineup, window)
         return scores[:, 0] - scores[:, 1]
 
+    def redraw(self) -> None:
+        """Redraw a random half of the objects from their components, with one decision for all."""
+        old, new = self.now, self.now.clone()
+        chosen = old.present & (torch.rand_like(old.depth) < 0.5)
+        rows, _ = at = chosen.nonzero(as_tuple=True)
+        objects = self.proposal.draw_objects(old.image[rows], old.source[at], old.world[rows])
+        self.proposal.fill(new, at, objects)
+        self.finish(new, chosen, (old.log_own - new.log_own).where(chosen, 0.0).sum(1))
+
     def exchange(self) -> None:
         """A birth, a death, or one component's object in place of a neighbour's."""
         old, new, proposal = self.now, self.now.clone(), self.proposal

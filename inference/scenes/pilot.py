@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from guides.guide import Guide
-from inference.scenes import stacking, worlds
+from inference.scenes import polishing, stacking, worlds
 from inference.scenes.appraisal import Spots
 from inference.scenes.exploring import NEGLIGIBLE, Explorer, Findings
 from inference.scenes.residuals import find_peaks, noise_bound, noise_profile
@@ -56,6 +56,8 @@ class Pilot:
         self.profile = self.scorer.constant.new_zeros(len(scenes), self.scorer.ladder.rungs)
         self.tried = self.view.mean.new_zeros(len(scenes), 0, 2)
         self.trouble, self.eager = self.tried, True
+        #: By image, the quadratic at the optimum, where that has been found on whole frames.
+        self.polished: dict[int, worlds.Joint] = {}
         counts = self.prior.log_set_counts
         #: What one more object adds to the log prior, or a plain guess where a count is impossible.
         self.price = counts.diff().where(
@@ -64,6 +66,15 @@ class Pilot:
 
     @staticmethod
     def run(explorer: Explorer, guide: Guide | None) -> "Pilot":
+        with explorer.scorer.softened(polishing.search_softness(explorer.scorer)):
+            pilot = Pilot._search(explorer, guide)
+        for row in range(len(pilot.scenes) if polishing.applies(explorer.scorer) else 0):
+            here = slice(row, row + 1)
+            pilot.scenes[here], pilot.polished[row] = polishing.finish(explorer, pilot.scenes[here])
+        return pilot
+
+    @staticmethod
+    def _search(explorer: Explorer, guide: Guide | None) -> "Pilot":
         scenes, live = seed(explorer, guide)
         shape, free = live.shape, len(explorer.traits.free)
         evidence = explorer.scorer.constant.new_full(shape, -torch.inf)
@@ -82,7 +93,7 @@ class Pilot:
         )
         pilot = Pilot(explorer, scenes, notes, found)
         pilot._fit_noise(pilot.everyone)
-        pilot._fit_scenes(pilot.everyone)
+        pilot._fit_scenes(pilot.everyone, polishing.FROM_AFAR)
         pilot.improve()
         rows = pilot.everyone
         for _ in range(_SHAKES if explorer.scorer.exact or not explorer.scorer.windowed else 0):
@@ -134,9 +145,10 @@ class Pilot:
         odds = notes.evidence + self.price[scenes.count][:, None]
         toggling = self._select(notes.live, torch.zeros_like(present)) != present
         relabelled = (best != scenes.objects)[..., self.prior.columns.discrete].any(-1)
-        large = found.gain > (
-            1 + 0.01 * notes.evidence.abs() if traits.smooth else 0.5 * traits.rough
-        )
+        # Where windows are not exact, their small gains are no gain for the whole frame.
+        trusted = not polishing.applies(self.scorer)
+        notable = 1 + 0.01 * notes.evidence.abs() if trusted else 20 + 0.05 * notes.evidence.abs()
+        large = found.gain > (notable if traits.smooth else 0.5 * traits.rough)
         urge = torch.where(
             toggling,
             odds.abs().nan_to_num(posinf=1e18) + 1,
@@ -154,7 +166,7 @@ class Pilot:
         free = winning & toggling
         scenes.present = self._select(free | present, present & ~free)
         changed = (winning & ~toggling) | (scenes.present != present)
-        moving = ~present | winning | (urge == 0)
+        moving = ~present | winning | ((urge == 0) & trusted)
         scenes.objects = best.where(moving[..., None], scenes.objects)
         scenes.boxes = boxes.where(moving[..., None], scenes.boxes)
         itself = torch.eye(present.shape[1], dtype=torch.bool, device=present.device)
@@ -162,7 +174,7 @@ class Pilot:
         if not traits.gridded:
             notes.stale |= (relabelled | (large & traits.rough)) & scenes.present
         self._drop_ghosts(odds)
-        return changed.any(1) | ((found.gain * scenes.present).sum(1) > 1)
+        return changed.any(1) | (((found.gain * scenes.present).sum(1) > 1) & trusted)
 
     def _select(self, allowed: Tensor, forced: Tensor) -> Tensor:
         """The set of slots with the most evidence, counting the prior on its size."""
@@ -210,12 +222,17 @@ class Pilot:
             self.notes.stale[rows, lower] = self.notes.stale[rows, upper] = changed[rows] = True
         return changed
 
-    def _fit_scenes(self, rows: Tensor) -> None:
+    def _fit_scenes(
+        self, rows: Tensor, passes: tuple[polishing.Pass, ...] = polishing.NEARBY
+    ) -> None:
         """Refit the worlds, the objects that share pixels, and the noise."""
         with_world = self.prior.has_world and self.focus is None
         for row in rows.tolist() if with_world or self.explorer.traits.smooth else []:
             here = slice(row, row + 1)
-            self.scenes[here], gain = worlds.fit(self.explorer, self.scenes[here], with_world)
+            if polishing.applies(self.scorer):
+                self.scenes[here], gain = polishing.fit(self.explorer, self.scenes[here], passes)
+            else:
+                self.scenes[here], gain = worlds.fit(self.explorer, self.scenes[here], with_world)
             worth = self.notes.evidence[here][self.scenes.present[here]]
             if with_world and len(worth) and gain > 5 + 0.1 * worth.median():
                 self.notes.stale[here] = True

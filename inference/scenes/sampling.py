@@ -9,6 +9,7 @@ from torch import Tensor
 from guides.guide import Guide
 from inference import engine
 from inference.engine import Plan
+from inference.scenes import polishing
 from inference.scenes.exploring import Explorer
 from inference.scenes.freezing import freeze
 from inference.scenes.moves import Mover
@@ -68,17 +69,33 @@ class SceneTempering(Tempering):
     def mutate(self, populations: Tensor) -> Tensor:
         stage = len(self.betas)
         with self.moving(self.plan.rows(populations)) as mover:
-            mover.shuffle(walk=False)
-            mover.exchange()
-            if not self.traits.gridded:
-                mover.shuffle(walk=True)
-            if self.scorer.exact or stage % 3 == 0:
-                mover.roam()
-            if self.scorer.prior.has_world and (stage % 2 or not self.scorer.exact):
-                mover.step_world(walk=stage % 4 > 1)
+            if polishing.applies(self.scorer):
+                self._move_frugally(mover, stage)
+            else:
+                self._move(mover, stage)
             if self.scorer.ladder.rungs > 1 and stage % 3 == 0:
                 mover.step_noise()
         return (mover.accepted / mover.attempts).view(len(populations), -1).mean(1)
+
+    def _move(self, mover: Mover, stage: int) -> None:
+        mover.shuffle(walk=False)
+        mover.exchange()
+        if not self.traits.gridded:
+            mover.shuffle(walk=True)
+        if self.scorer.exact or stage % 3 == 0:
+            mover.roam()
+        if self.scorer.prior.has_world and (stage % 2 or not self.scorer.exact):
+            mover.step_world(walk=stage % 4 > 1)
+
+    def _move_frugally(self, mover: Mover, stage: int) -> None:
+        """Each move costs a whole frame, and the proposal is close, so each redraws much."""
+        mover.redraw()
+        if self.scorer.prior.has_world:
+            mover.step_world(walk=False)
+        if stage % 4 == 2:
+            mover.exchange()
+        if stage % 4 == 0:
+            mover.roam()
 
     def settle_counts(self, log_weights: Tensor) -> None:
         """Where an object could hide in noise or in another's light, keep moving at the posterior.

@@ -1,6 +1,7 @@
 """The log likelihood of many scenes against their images, by whole frames or by windows."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -138,8 +139,11 @@ class Scorer:
         #: Whether a window gives the exact change in the log likelihood.
         self.exact = self.windowed is not None and self.windowed.exact
         self.ordered = getattr(renderer, "ordered", True)
+        self.softness = 1.0
         #: Pixel values in one chunk. On a CPU, a chunk that fits the cache is several times faster.
         self.budget = 2**18 if device.type == "cpu" else 2**25
+        if self.windowed is not None and not self.exact:  # rendering outweighs memory traffic
+            self.budget = max(self.budget, 2**20)
 
     def boxes(self, objects: Tensor, world: Tensor) -> Tensor:
         if self.windowed is None or not len(objects):
@@ -180,9 +184,20 @@ class Scorer:
 
     def given(self, scenes: Scenes, image: Tensor, corner: Tensor, size: tuple[int, int]) -> Given:
         given = self.scene.given(scenes, self.censoring)
+        if self.softness != 1:
+            given.scale = given.scale * self.softness
         if self.stretch is not None:
             given.scale = given.scale * crop(self.stretch, image, corner, *size)
         return given
+
+    @contextmanager
+    def softened(self, softness: float) -> Iterator[None]:
+        """Take the noise to be this many times wider, which leaves a search fewer local optima."""
+        before, self.softness = self.softness, softness
+        try:
+            yield
+        finally:
+            self.softness = before
 
     def log_likelihood(self, view: View) -> Tensor:
         with default_device(self.device):
@@ -199,6 +214,11 @@ class Scorer:
         """Each pixel's weight in a least-squares step."""
         with default_device(self.device):
             return view.masked(self.likelihood.weight(view.observed, view.mean, view.given).float())
+
+    def curvatures(self, view: View) -> Tensor:
+        with default_device(self.device):
+            values = self.likelihood.curvature(view.observed, view.mean, view.given)
+        return view.masked(values.float())
 
     def chunks(self, box: Tensor, copies: int = 1) -> Iterator[Tensor]:
         """Rows in groups whose windows have about the same size, and fit the budget together."""

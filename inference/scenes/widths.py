@@ -19,6 +19,7 @@ from programs.columns import Columns
 Probe = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 _DROP = 2.0
+_DRAWS, _WIDER = 1024, 1.15
 _FLAT = 30.0  # times the prior's spread: as good as uniform
 
 
@@ -100,9 +101,12 @@ class Together:
     world_shift: Tensor
 
 
-def of_scene(appraiser: Appraiser, scene: Hypotheses) -> Together:
+def of_scene(
+    appraiser: Appraiser, scene: Hypotheses, polished: worlds.Joint | None = None
+) -> Together:
+    """A ``polished`` quadratic is already the posterior's, and is not measured again."""
     columns, free = appraiser.prior.world_columns, appraiser.traits.free
-    joint = worlds.linearise(appraiser, scene, appraiser.prior.has_world)
+    joint = polished or worlds.linearise(appraiser, scene, appraiser.prior.has_world)
     covariance, split, count = invert(joint.quadratic.precision[0]), joint.split, len(joint.slots)
     tril = factor(covariance[split:, split:])
     shear, blocks = tril.new_zeros(count, len(free), len(tril)), None
@@ -114,6 +118,10 @@ def of_scene(appraiser: Appraiser, scene: Hypotheses) -> Together:
         shear, blocks = slopes.reshape(shear.shape), given.diagonal(dim1=0, dim2=2).permute(2, 0, 1)
     if not len(tril):
         return Together(joint.slots, blocks, shear, tril, tril.diagonal())
+    if polished:
+        return Together(
+            joint.slots, blocks, shear, *_within_walls(appraiser, scene, joint, shear, tril)
+        )
 
     def probe(shifts: Tensor) -> tuple[Tensor, Tensor]:
         objects = scene.objects[:, joint.slots].repeat(shifts.shape[1], 1, 1)
@@ -130,3 +138,43 @@ def of_scene(appraiser: Appraiser, scene: Hypotheses) -> Together:
         probe, tril[None], columns.spread[~columns.discrete], appraiser.traits.rough
     )
     return Together(joint.slots, blocks, shear, tril * stretch, shift[0])
+
+
+def _within_walls(
+    appraiser: Appraiser, scene: Hypotheses, joint: worlds.Joint, shear: Tensor, tril: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The world's factor and shift, matched to the moments that the prior and potentials leave.
+
+    Those can cut a Gaussian off wherever the pixels say little. They cost no rendering, so many
+    draws are weighed by them and by the likelihood's quadratic.
+    """
+    prior, likelihood, size = appraiser.prior, joint.likelihood, len(tril)
+    assert likelihood is not None
+    units = _WIDER * tril.new_empty(_DRAWS // 2, size).normal_()
+    units = torch.cat([units, -units])
+    moves = units @ tril.T
+    follow = (shear @ moves.T).permute(2, 0, 1)
+    objects = scene.objects[:, joint.slots].repeat(_DRAWS, 1, 1)
+    objects[..., appraiser.traits.free] += follow.to(objects.dtype)
+    points = _shifted(scene.world, moves[None], prior.world_columns)[0]
+    versions, scores = worlds.vary(appraiser, scene, objects, points)
+    if prior.interaction:
+        scores += prior.interaction.total(versions.objects, versions.present, versions.depth)
+    shifts = torch.cat([follow.flatten(1), moves], 1)
+    scores += ((likelihood.gradient - shifts @ likelihood.precision[0] / 2) * shifts).sum(1)
+    clamped = (prior.world_columns.difference(versions.world, points).abs() > 1e-6).any(1)
+    weights = (
+        (scores + (units / _WIDER).square().sum(1) / 2).masked_fill(clamped, -torch.inf).softmax(0)
+    )
+    count = float(1 / weights.square().sum())
+    if not count > size:
+        return tril, tril.diagonal() * 0
+    mean = weights @ units
+    variances, axes = torch.linalg.eigh((units - mean).T * weights @ (units - mean))
+    # Only what stands out from Monte Carlo error is kept.
+    error = (size / count) ** 0.5
+    real = (variances.sqrt() - 1).abs() > 1.2 * error
+    offsets = mean @ axes
+    offsets = offsets * (real | (offsets.abs() > 3 / count**0.5))
+    root = tril @ axes * variances.where(real, 1.0).sqrt()
+    return factor(root @ root.T), tril @ axes @ offsets

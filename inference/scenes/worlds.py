@@ -28,6 +28,7 @@ class Joint:
     quadratic: Quadratic
     slots: Tensor  #: the present ones
     split: int  #: where the world's columns start
+    likelihood: Quadratic | None = None  #: its part alone, if it has the posterior's curvature
 
 
 def carry(appraiser: Appraiser, scene: Hypotheses, objects: Tensor, worlds: Tensor) -> Tensor:
@@ -69,6 +70,14 @@ def judge(
     if potential and (interaction := appraiser.prior.interaction):
         scores = scores + interaction.total(versions.objects, versions.present, versions.depth)
     return versions, scores + appraiser.scorer.score(versions, scene.image.expand(len(scores)))
+
+
+def adopt(appraiser: Appraiser, scene: Hypotheses, version: Scenes) -> Hypotheses:
+    """The scene as in one of its versions, with new boxes. Absent slots are carried along."""
+    present, idle = scene.present[..., None], carry(appraiser, scene, scene.objects, version.world)
+    version = version.replace(objects=version.objects.where(present, idle))
+    moved = appraiser.scorer.hypotheses(version, scene.image)
+    return moved.replace(boxes=moved.boxes.where(present, scene.boxes))
 
 
 def linearise(appraiser: Appraiser, scene: Hypotheses, with_world: bool) -> Joint:
@@ -121,7 +130,7 @@ def _couplings(jacobian: Tensor, corner: Tensor, boxes: Tensor) -> Tensor:
 
 
 def fit(appraiser: Appraiser, scene: Hypotheses, with_world: bool) -> tuple[Hypotheses, float]:
-    """The scene at a nearby optimum, and the nats that it gained. Absent slots are carried along."""
+    """The scene at a nearby optimum, and the nats that it gained."""
     prior, total = appraiser.prior, 0.0
     shared = ~prior.world_columns.discrete & with_world
     for iteration in range(_MOST_ITERATIONS):
@@ -146,11 +155,7 @@ def fit(appraiser: Appraiser, scene: Hypotheses, with_world: bool) -> tuple[Hypo
         best = int(scores.argmax())
         gain = float((scores[best] - scores[0]).nan_to_num(0.0, 1e9))
         if gain > 0:
-            chosen = versions[best : best + 1]
-            idle = carry(appraiser, scene, scene.objects, chosen.world)
-            chosen.objects = chosen.objects.where(scene.present[..., None], idle)
-            moved = appraiser.scorer.hypotheses(chosen, scene.image)
-            scene = moved.replace(boxes=moved.boxes.where(scene.present[..., None], scene.boxes))
+            scene = adopt(appraiser, scene, versions[best : best + 1])
         total += gain
         if gain < max(_SETTLED, 1e-3 * total):
             break

@@ -104,6 +104,8 @@ class RayTracer(Windowed):
         column, row = (a * y - b * x) * squared.sqrt() * scale, (c * toward - flat * z) * scale
         return torch.stack([column + self.size[0] / 2, row + self.size[1] / 2], -1)
 
+    locate.batched = True  # type: ignore[attr-defined]
+
 
 def _warped(x: Tensor, y: Tensor, warp: Tensor) -> tuple[Tensor, Tensor]:
     degrees, right, back = warp.unbind(-1)
