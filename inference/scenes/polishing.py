@@ -218,7 +218,6 @@ class Tangent:
             if gain < max(small, 0.03 * abs(self.how.side) * (score - start)):
                 break
         scene = self.scene if best is None else worlds.adopt(self.appraiser, self.scene, best)
-            print("  fit", self.how.softness, turn, round(score - start, 1))
         return scene, min(score - start, 1e9) if best else 0.0, view
 
 
@@ -254,6 +253,3 @@ def _joined(parts: list[Columns]) -> Columns:
     names = "discrete", "period", "site", "typical", "spread"
     values = {name: torch.cat([getattr(part, name) for part in parts]) for name in names}
     return Columns(**values, options={})
-
-
-

@@ -13,7 +13,7 @@ from inference.scenes.scoring import Hypotheses
 RIVALS = 3
 _PIXELS = 2**17  # rendered for one slot in one generation
 _FEWEST, _MOST = 12, 96
-#: For each generation, the chance that a site is drawn afresh, and the largest move in object widths.
+#: For each generation, the chance that a site is redrawn, and the longest move in object widths.
 _GENERATIONS = (0.5, 0.15), (0.25, 0.08)
 
 

@@ -42,7 +42,7 @@ def carry(appraiser: Appraiser, scene: Hypotheses, objects: Tensor, worlds: Tens
 def vary(
     appraiser: Appraiser, scene: Hypotheses, objects: Tensor, worlds: Tensor
 ) -> tuple[Scenes, Tensor]:
-    """T versions of the scene's present objects and world, and their log priors, less potentials."""
+    """T versions of the scene's present objects and world, and their log priors less U."""
     prior, present = appraiser.prior, scene.present[0]
     run = prior.world.run(worlds, mode="clamp")
     worlds = run.values.where(run.log_prior[:, None] > -torch.inf, scene.world)
