@@ -33,7 +33,7 @@ def commands(page):
     "page", [p for p in PAGES if any(blocks(p, "python"))], ids=lambda p: p.stem
 )
 def test_a_pages_python_runs(page, tmp_path):
-    script = "".join(
+    script = "__import__('torch').manual_seed(0)\n" + "".join(
         f"exec(compile({block!r}, {str(page)!r}, 'exec'))\n" for block in blocks(page, "python")
     )
     command = [sys.executable, "-c", script]
