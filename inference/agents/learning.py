@@ -13,7 +13,7 @@ from programs.agents.model import AgentModel, Steps
 from programs.agents.tracks import Tracks
 from programs.context import Device, resolve_device, seeded
 
-MOST_STEPS = 2000
+MOST_STEPS = 1200
 _WINDOW = 32  # longer tracks are cut into pieces of this many steps
 _ROWS = 320  # steps in a batch
 _EPOCHS = 25
@@ -82,7 +82,7 @@ def learn(
 
     Args:
         album: Each kind's glimpse, ``[kinds + 1, 4, side, side]``.
-        steps: By default 25 passes over the data, and at most 2,000 steps.
+        steps: By default 25 passes over the data, and at most 1,200 steps.
     """
     clips = [tracks for tracks in clips if tracks.entities]
     if not clips:

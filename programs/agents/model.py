@@ -23,7 +23,7 @@ from programs.agents.policies import Habit, Pursuit, View
 from programs.agents.tracks import Table
 
 ACTIONS = 24
-_BONUS = 0.7
+_HASTE, _LOYALTY = 0.7, 1.4
 _TOLL = 0.05  # nats a step that a goal must earn before a track trains the agents' policy
 _DIRECTNESS = 0.3  # and the share of its path that must bring it nearer to its goals
 
@@ -39,6 +39,7 @@ class Factors(Table):
     likelihood: Tensor  #: ``[actions]``: the change's density, over ``exp(offset)``; 1 if unseen
     offset: Tensor
     progress: Tensor  #: ``[goals]``: how far the step went towards each
+    attendance: Tensor  #: ``[goals]``: near 1 if the step was spent at rest beside each
     length: Tensor  #: of the step
     valid: Tensor  #: whether the step was seen
 
@@ -49,17 +50,19 @@ class Factors(Table):
         """Each step's log density for a passive entity, less the offset."""
         return (self.habit * self.likelihood).sum(-1).log()
 
-    def forward(self, belief: Tensor | None = None, bonus: float = 0.0) -> tuple[Tensor, ...]:
+    def forward(
+        self, belief: Tensor | None = None, haste: float = 0.0, loyalty: float = 0.0
+    ) -> tuple[Tensor, ...]:
         """Filter an agent's goal.
 
         Returns each step's log density less the offset, the goal's distribution before each step,
-        and the one after the last. In training, a ``bonus`` favours accounts in which goals are
-        approached, and are changed seldom.
+        and the one after the last. Training favours rational accounts: ``haste`` is paid, in nats,
+        for a step towards the goal or at it, and ``loyalty`` is charged for each fresh choice.
         """
-        evidence, wishes = self.by_goal(), self.wish
-        if bonus:
-            wishes = wishes * math.exp(-2 * bonus)
-            evidence = evidence * (bonus * self.progress.clamp(-1, 1)).exp()
+        evidence = (
+            self.by_goal() * (haste * (self.progress.clamp(-1, 1) + 2 * self.attendance)).exp()
+        )
+        wishes = self.wish * math.exp(-loyalty)
         belief = self.wish[:, 0] if belief is None else belief
         totals, beliefs = [], []
         for wish, switch, fit in zip(wishes.unbind(1), self.switch.unbind(1), evidence.unbind(1)):
@@ -133,16 +136,15 @@ class AgentModel(nn.Module):
             (log_likelihood - offset[:, None]).exp(),
             offset,
             view.progress(change[:, None])[..., 0] * valid[:, None],
+            view.contact * (valid & (change[:, :4].norm(dim=-1) < 0.3))[:, None],
             change[:, :2].norm(dim=-1) * valid,
             valid,
         )
         # A cell outside its track holds a neighbour's probabilities, and observes nothing.
         table = rows[(steps.layout.flatten().cumsum(0) - 1).clamp(min=0).view_as(steps.layout)]
         inside = steps.layout[..., None]
-        table.likelihood, table.progress = (
-            table.likelihood.where(inside, 1),
-            table.progress * inside,
-        )
+        table.likelihood = table.likelihood.where(inside, 1)
+        table.progress, table.attendance = table.progress * inside, table.attendance * inside
         for name in ("offset", "length", "valid"):
             setattr(table, name, getattr(table, name) * steps.layout)
         return table
@@ -154,7 +156,8 @@ class AgentModel(nn.Module):
         moving, with no goal. An entity is then an agent if a goal predicts it better.
         """
         factors = self.factors(steps, careful=done > 0.2)
-        guided, passive = factors.forward(bonus=_BONUS)[0].sum(1), factors.passive().sum(1)
+        guided = factors.forward(None, _HASTE, _LOYALTY)[0].sum(1)
+        passive = factors.passive().sum(1)
         with torch.no_grad():
             increments, goals, _ = factors.forward()
             directness = (goals * factors.progress).sum((1, 2)) / (factors.length.sum(1) + 1e-3)

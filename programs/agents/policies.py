@@ -42,6 +42,7 @@ class View:
         self.distance = self.offset.norm(dim=-1)
         self.direction = self.offset / (self.distance[..., None] + 1e-3)
         self.gap = self.distance - state.radius - mine.radius[:, None]
+        self.contact = (4 * (1 - self.gap / self.speed)).sigmoid() * self.others
         self.velocities = self._turned(state.trail[:, :, 0]) / self.speed
         self.walls = self._turned(state.wall)
         trail = self._turned(mine.trail) / self.speed
@@ -109,7 +110,10 @@ class Pursuit(nn.Module):
         super().__init__()
         self.embedding = nn.Embedding(kinds + 1, _EMBEDDING)
         nn.init.normal_(self.embedding.weight, std=0.05)
-        self.own, self.goal = nn.Linear(_OWN + _EMBEDDING, width), nn.Linear(_PLACE + 4, width)
+        self.own, self.goal = (
+            nn.Linear(_OWN + _EMBEDDING, width),
+            nn.Linear(_PLACE + 4 + _EMBEDDING, width),
+        )
         self.obstacle, self.way = _mlp(13, 32, 32), nn.Linear(32, width, bias=False)
         nn.init.zeros_(self.way.weight)
         self.policy = _mlp(width, width, width, actions + 2)
@@ -125,11 +129,16 @@ class Pursuit(nn.Module):
             careful: Whether to heed obstacles. Early in training they would stand in for the goal.
         """
         looks = 3 * self.embedding(view.family) * view.state.present[..., None]
+        if self.training:  # so that a look which is new later on gets the base rate
+            strange = torch.rand(view.family.shape, device=looks.device) < 0.05
+            looks = torch.where(
+                (strange & view.others)[..., None], 3 * self.embedding.weight[0], looks
+            )
         mine, places = looks[view.rows, view.me], view.places()
         hidden = self.own(torch.cat([view.own, mine], -1))[:, None]
-        hidden = hidden + self.goal(
-            torch.cat([places, view.velocities.clamp(-4, 4), view.walls], -1)
-        )
+        touched = looks * view.contact[..., None]  # a goal's look matters only on arrival
+        goal = torch.cat([places, view.velocities.clamp(-4, 4), view.walls, touched], -1)
+        hidden = hidden + self.goal(goal)
         if careful:
             hidden = hidden + self.way(self.obstacle(view.obstacles()).max(2).values)
         output = self.policy(functional.silu(hidden))
@@ -137,11 +146,6 @@ class Pursuit(nn.Module):
         progress = view.progress(effects.means(view.velocity).detach())
         policy = _with_slips(logits + functional.softplus(2 + 4 * haste) * progress.clamp(-2, 2))
 
-        if self.training:  # so that a look which is new later on gets the base rate
-            strange = torch.rand(view.family.shape, device=looks.device) < 0.05
-            looks = torch.where(
-                (strange & view.others)[..., None], 3 * self.embedding.weight[0], looks
-            )
         claim = view.claims()
         relation = [
             view.distance * (4 / max(view.size)),

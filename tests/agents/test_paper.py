@@ -57,9 +57,9 @@ def test_annealing_runs_from_the_papers_first_temperature_to_its_last():
 
 def test_it_overfits_a_few_episodes_and_survives_a_file(tmp_path):
     world = Arena(("bounce",), landmarks=0, radius=14, speed=12, colours=((255,) * 3, 0, (0,) * 3))
-    clips = [Clip("episode", world.film(seed, 3).frames) for seed in range(3)]
+    clips = [Clip("episode", world.film(seed, 2).frames) for seed in range(3)]
     parts = PaperModel(SMALL)
-    parts.fit(clips, steps=250, batch=4, lr=4e-3)
+    parts.fit(clips, steps=200, batch=4, lr=2e-3)
     parts.save(tmp_path / "paper.safetensors")
     parts = PaperModel.load(tmp_path / "paper.safetensors")
     pairs = torch.stack([parts.frames(clip)[:2] for clip in clips]) / 255

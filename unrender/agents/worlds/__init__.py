@@ -47,7 +47,7 @@ WORLDS = {
         "fetch:Fetch",
         ("left", "right", "forward", "pickup"),
         steps=31,
-        episodes=4000,
+        episodes=2500,
         tests=300,
         variants=("familiar", "novel", "all-novel"),
     ),
