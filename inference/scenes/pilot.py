@@ -254,7 +254,7 @@ class Pilot:
         self.view.given = self.scorer.given(self.scenes, self.scenes.image, self.view.corner, frame)
 
     def _scout(self, rows: Tensor) -> None:
-        """Put ghosts at the residual's peaks: one over everything, and one under what it touches."""
+        """Put ghosts at the residual's peaks: one over all, and one under what it touches."""
         scenes, traits = self.scenes, self.explorer.traits
         most = max(4, self.prior.slots // 2)
         pixels, worthy, strong = find_peaks(

@@ -15,6 +15,7 @@ from inference.scenes import worlds
 from inference.scenes.appraisal import Appraiser, Quadratic, spans, with_prior
 from inference.scenes.scoring import Hypotheses, Scorer, View
 from inference.scenes.traits import traits_of
+from inference.scenes.widths import factor, invert
 from programs.batch import Scenes
 from programs.columns import Columns
 
@@ -47,8 +48,8 @@ class Pass:
 
 FROM_AFAR = Pass(8, 0.5, 1, 0.7, 0), Pass(3, 0.25, -1, 0.5, 600), Pass(2, 0.12, 1, 0.4, 0)
 NEARBY = Pass(2, 0.12, -1, 0.4, 600), Pass(2, 0.12, 1, 0.4, 0)
-_CLOSELY, _EXACTLY = Pass(1, 0.08, -1, 0.2, 0), Pass(1, 1.0, 0, 0.15, 30)
-_WIDTHS = 4.0  # the longest central difference, in conditional standard deviations
+_CLOSELY, _EXACTLY = Pass(1, 0.08, -1, 0.2, 0), Pass(1, 0.08, 0, 0.15, 30)
+_WIDTHS = 3.0  # a central difference, in standard deviations
 
 
 def applies(scorer: Scorer) -> bool:
@@ -90,10 +91,15 @@ class Walls:
 
 
 class Tangent:
-    """One scene's frame, and its slopes in the present objects' columns and then the world's."""
+    """One scene's frame, and its slopes in the present objects' columns and then the world's.
+
+    Args:
+        precision: A nearby estimate. Differences are then taken along the posterior's own axes,
+            since the slope along a ridge is lost in the errors of the slopes across it.
+    """
 
     def __init__(
-        self, appraiser: Appraiser, scene: Hypotheses, how: Pass, longest: Tensor | None = None
+        self, appraiser: Appraiser, scene: Hypotheses, how: Pass, precision: Tensor | None = None
     ) -> None:
         self.appraiser, self.scorer, self.scene, self.how = appraiser, appraiser.scorer, scene, how
         prior, self.slots = appraiser.prior, scene.present[0].nonzero()[:, 0]
@@ -101,22 +107,43 @@ class Tangent:
         self.origin = torch.cat([scene.objects[0, self.slots].flatten(), scene.world[0]])
         own_steps = appraiser.traits.steps.repeat(len(self.slots))
         world_steps = _WORLD_STEP * prior.world_columns.spread[~prior.world_columns.discrete]
-        steps, self.split = how.zoom * torch.cat([own_steps, world_steps]).double(), len(own_steps)
-        self.steps = steps = steps if longest is None else steps.minimum(longest)
+        self.steps = steps = how.zoom * torch.cat([own_steps, world_steps]).double()
+        self.split = len(own_steps)
         versions, self.walls = self._walls_at(steps * 0)
-        up, down = (each[0] for each in spans(self.walls.points, self.columns))
+        up, down = (each[0] / steps for each in spans(self.walls.points, self.columns))
+        directions = steps.diag()
+        if precision is not None:
+            roomy, directions = self._axes(precision)
+            versions = self.vary(torch.cat([steps[None] * 0, directions, -directions]))[0]
+            up, down = up.masked_fill(roomy, 1.0), down.masked_fill(roomy, 1.0)
 
         # A difference turns round at the edge of the support.
         ahead = up * (1 + how.side / 2) >= down * (1 - how.side / 2)
         rows, span = 1 + torch.arange(len(steps), device=steps.device), up.where(ahead, -down)
         self.view = self._view(versions[:1])
         frame = self.view.mean.flatten()
-        self.slopes = self._view(versions[rows + len(steps) * ~ahead]).mean.flatten(1).sub_(frame)
-        if not how.side and (live := self.slopes.any(1)).any():
+        self.changes = self._view(versions[rows + len(steps) * ~ahead]).mean.flatten(1).sub_(frame)
+        if not how.side and (live := self.changes.any(1)).any():
             opposite = self._view(versions[(rows + len(steps) * ahead)[live]]).mean.flatten(1)
-            self.slopes.index_add_(0, live.nonzero()[:, 0], opposite.sub_(frame), alpha=-1)
+            self.changes.index_add_(0, live.nonzero()[:, 0], opposite.sub_(frame), alpha=-1)
             span = span + down.where(ahead, -up)
-        self.slopes *= span.reciprocal().nan_to_num(0, 0, 0).float()[:, None]
+        #: Turns the frame's ``changes`` into its slope in each column.
+        self.per_unit = directions.inverse() * span.reciprocal().nan_to_num(0, 0, 0)
+
+    def _axes(self, precision: Tensor) -> tuple[Tensor, Tensor]:
+        """The columns that pixels inform and no edge of the support is near, and one direction for
+        each column: a few standard deviations along an axis for those, and its step for the rest."""
+        reach = _WIDTHS * invert(precision).diagonal().sqrt()
+        versions = self.vary(torch.cat([reach[None] * 0, reach.diag(), -reach.diag()]))[0]
+        room = torch.minimum(*spans(self._points(versions), self.columns))[0]
+        period = self.columns.period[~self.columns.discrete]
+        roomy = (room > 0.99 * reach) & ~((period > 0) & (reach > period / 4))
+        directions, index = self.steps.diag(), roomy.nonzero()
+        directions[index, index.T] = _WIDTHS * factor(invert(precision[index, index.T])).T
+        return roomy, directions
+
+    def _points(self, versions: Scenes) -> Tensor:
+        return torch.cat([versions.objects[:, self.slots].flatten(1), versions.world], 1)[None]
 
     def vary(self, shifts: Tensor) -> tuple[Scenes, Tensor]:
         values = self.origin.repeat(len(shifts), 1)
@@ -140,15 +167,18 @@ class Tangent:
         return (-2 * potentials).sqrt().view(lower.shape[:2])
 
     def gradient(self, view: View) -> Tensor:
-        return (self.slopes @ self.scorer.slopes(view)[0].flatten()).double()[None]
+        return (self.per_unit @ (self.changes @ self.scorer.slopes(view)[0].flatten()).double())[
+            None
+        ]
 
     def precision(self, view: View, caution: float) -> Tensor:
         """The likelihood's, with as much more caution as it takes to be positive definite."""
         weight, curvature = self.scorer.weights(view), self.scorer.curvatures(view)
         while True:
             blend = curvature.lerp(weight, caution).flatten()
-            parts = zip(self.slopes.split(4096, 1), blend.split(4096))
+            parts = zip(self.changes.split(4096, 1), blend.split(4096))
             precision = torch.stack([(part * own) @ part.T for part, own in parts]).double().sum(0)
+            precision = self.per_unit @ precision @ self.per_unit.T
             whole = self.walls.with_prior(precision[:1] * 0, precision[None]).precision
             if caution == 1 or not torch.linalg.cholesky_ex(whole)[1].any():
                 return precision[None]
@@ -157,7 +187,7 @@ class Tangent:
     def _walls_at(self, shift: Tensor) -> tuple[Scenes, Walls]:
         nudges = torch.cat([shift[None] * 0, self.steps.diag(), -self.steps.diag()])
         versions, log_prior = self.vary(shift + nudges)
-        points = torch.cat([versions.objects[:, self.slots].flatten(1), versions.world], 1)[None]
+        points = self._points(versions)
         strains, span = self._strains(versions), torch.add(*spans(points, self.columns))
         slopes = (torch.sub(*strains[1:].tensor_split(2)) / span.T).nan_to_num(0, 0, 0)
         return versions, Walls(shift, points, log_prior[None], self.columns, strains[0], slopes)
@@ -197,7 +227,7 @@ class Tangent:
         view, best, small = self.view, None, 10 * _SMALL if self.how.side else _SMALL
         score = self.scorer.log_likelihood(view) + self.walls.log_prior[0, 0]
         start = score = float(score - self.walls.strain.square().sum() / 2)
-        shift = last = self.slopes.new_zeros(len(self.slopes), dtype=torch.float64)
+        shift = last = torch.zeros_like(self.steps)
         for turn in range(_STEPS):
             if turn % 2 == 0:
                 precision = self.precision(view, self.how.caution)
@@ -236,16 +266,15 @@ def fit(
 
 def finish(appraiser: Appraiser, scene: Hypotheses) -> tuple[Hypotheses, worlds.Joint]:
     """The scene at its optimum to within the posterior's width, and the quadratic there."""
-    tangent = Tangent(appraiser, scene, _CLOSELY)
-    scene, _, view = tangent.descend()
-    information = tangent.slopes.square() @ appraiser.scorer.weights(view).flatten()
-    for _ in range(_MOST_FINISHES):
-        tangent = Tangent(appraiser, scene, _EXACTLY, _WIDTHS * information.double().rsqrt())
+    precision = None
+    for how in (_CLOSELY, *[_EXACTLY] * _MOST_FINISHES):
+        tangent = Tangent(appraiser, scene, how, precision)
         scene, gain, view = tangent.descend()
-        if gain < _EXACTLY.enough:
+        own = tangent.gradient(view), tangent.precision(view, 0.03 if how is _EXACTLY else 0.2)
+        whole = tangent.walls.with_prior(*own)
+        precision = whole.precision[0]
+        if gain < how.enough:
             break
-    own = tangent.gradient(view), tangent.precision(view, 0.03)
-    whole = tangent.walls.with_prior(*own)
     return scene, worlds.Joint(whole, tangent.slots, tangent.split, Quadratic(*own, whole.pinned))
 
 
