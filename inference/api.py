@@ -20,6 +20,7 @@ from inference import models
 from inference.engine import Plan
 from inference.marginals import Exact
 from inference.posterior import Posterior
+from inference.preparing import prepare
 from inference.resampling import SCHEMES
 from inference.sequential import Filter
 from inference.stepping import is_sequential
@@ -99,7 +100,7 @@ def importance(
 
     The other arguments are those of :func:`smc`.
     """
-    options = {}
+    options: dict[str, Any] = {}
     if calibrate is not False and calibrate is not None:
         fraction = CALIBRATION if calibrate is True else calibrate
         if not isinstance(fraction, Real) or not 0 < fraction < 1:
@@ -166,7 +167,7 @@ def exact(
     args, kwargs = moved(args, kwargs, where)
     with torch.no_grad(), default_device(where):
         if not is_sequential(program):
-            vectorized = models.prepare(program, observation, None, where, args, kwargs, mask)
+            vectorized = prepare(program, observation, None, where, args, kwargs, mask)
             return elimination.solve(vectorized)
         if mask is not None:
             raise ValueError("mask does not apply to a model with init and step")
@@ -262,7 +263,7 @@ def _infer(
                 raise ValueError(f"{name} does not apply to a model with init and step")
             resample = method == "smc"
             return Filter(program, guide, observation, plan, args, kwargs, resample).run()
-        vectorized = models.prepare(program, observation, guide, where, args, kwargs, mask)
+        vectorized = prepare(program, observation, guide, where, args, kwargs, mask)
         if method == "smc":
             return models.temper(vectorized, plan, options.get("schedule"))
         return models.weigh(vectorized, plan, options.get("calibrate"))

@@ -119,6 +119,8 @@ def _logsumexp_by(groups: Tensor, terms: Tensor, count: int) -> Tensor:
 
 def _smooth(links: list[_Link]) -> list[Tensor]:
     """The log probability of each link's states, given all the observations."""
+    if not links:
+        return []
     future = table(torch.zeros_like(links[-1].forward), ["state"])
     smoothed = []
     for link in reversed(links):
@@ -149,8 +151,8 @@ def solve(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Exact:
-    steps = [("step", parts, {}) for parts in step_arguments(observations, device)]
-    calls: list[tuple[str, Any, Any]] = [("init", args, kwargs), *steps]
+    calls: list[tuple[str, Any, Any]] = [("init", args, kwargs)]
+    calls += [("step", parts, {}) for parts in step_arguments(observations, device)]
     chain = _Chain(model, device)
     with pyro.validation_enabled(False):
         with_nesting(partial(chain.rehearse, calls=calls[:2]), partial(_Enumerator, 2), chain.scout)
@@ -169,7 +171,7 @@ def solve(
         and all(key in at.states and at.states[key].shape[1:] == value.shape[1:] for at in links)
     ]
     by_step = {}
-    kinds = {"filtered": [link.forward for link in links], "smoothed": links and _smooth(links)}
+    kinds = {"filtered": [link.forward for link in links], "smoothed": _smooth(links)}
     for kind, log_probs in kinds.items():
         marginals = list(map(_marginals, links, log_probs))
         by_step[kind] = {key: [step[key] for step in marginals] for key in lasting}

@@ -29,7 +29,8 @@ def dataset(
     labels: Mapping[str, Sequence[Any]] | None = None,
 ) -> xarray.Dataset:
     """Variables whose first dimensions are ``leading``, with a coordinate for every dimension."""
-    variables = {}
+    variables: dict[str, Any] = {}
+    labels = labels or {}
     for name, value in values.items():
         array, safe = np.asarray(value), name.replace("/", ".")
         while safe in (*leading, *variables) or (safe != name and safe in values):
@@ -40,7 +41,7 @@ def dataset(
             dim if dim and dim not in (*leading, *values) else f"{safe}_dim_{index}"
             for index, dim in enumerate(own)
         ]
-        attributes = {"labels": list(map(str, labels[name]))} if name in (labels or {}) else {}
+        attributes = {"labels": list(map(str, labels[name]))} if name in labels else {}
         variables[safe] = ([*leading, *own], array, attributes)
     data = xarray.Dataset(variables)
     return data.assign_coords(

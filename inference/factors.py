@@ -14,12 +14,10 @@ from typing import Any
 
 import funsor
 import torch
-from pyro.ops.provenance import get_provenance, track_provenance
-from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
+from inference.dependence import plates_of, scopes_of
 from inference.marginals import check_size, combinations, every_value
-from programs.densities import log_density, scaled_and_masked
 from programs.vectorized import Vectorized
 
 funsor.set_backend("torch")
@@ -56,24 +54,6 @@ class Variable:
         return self.values.take_along_dim(self.spread(indices), 0)
 
 
-class _Readers(Messenger):
-    """Notes which latent sites reach each site's density."""
-
-    def __init__(self, program: Vectorized) -> None:
-        super().__init__()
-        self.program = program
-        self.scopes: dict[str, frozenset[str]] = {}
-
-    def _pyro_sample(self, message: dict[str, Any]) -> None:
-        name, program = message["name"], self.program
-        if name in program.layout.names:
-            message["value"] = track_provenance(program.layout[name].example, frozenset({name}))
-        elif name not in program.observed:
-            return
-        density = log_density(message["fn"], program.data.get(name, message["value"]))[0]
-        self.scopes[name] = get_provenance(scaled_and_masked(density, message))
-
-
 class Factors:
     """``tables[site]`` is the site's log density, by the ``variables`` that it reads."""
 
@@ -82,19 +62,14 @@ class Factors:
         self.names = [*program.layout.names, *program.observed]
         for site in self.layout:  # so that a continuous site is named before anything else fails
             every_value(site.name, site.fn, site.example.shape, range(site.example.ndim))
-        program.sample(2)
-        if not program.mappers["draw"].branches:
-            readers = _Readers(program)
-            program.trace(readers)
-            self._tabulate(readers.scopes, plated)
+        if (scopes := scopes_of(program)) is not None:
+            self._tabulate(scopes, plated)
             if self._agrees():
                 return
         self._tabulate(dict.fromkeys(self.names, frozenset(self.layout.names)), plated=False)
 
     def _plates(self, name: str) -> dict[str, int]:
-        """Each plate's dimension, counted from the right of the site's batch shape."""
-        frames = [f for f in self.program.messages[name]["cond_indep_stack"] if f.vectorized]
-        return {PLATE + f.name: f.dim for f in sorted(frames, key=lambda f: f.dim) if f.size > 1}
+        return {PLATE + plate: dim for plate, dim in plates_of(self.program, name).items()}
 
     def _tabulate(self, scopes: Mapping[str, frozenset[str]], plated: bool) -> None:
         shared = {name: self._plates(name) if plated else {} for name in self.layout.names}

@@ -78,9 +78,13 @@ class Shape:
     landmarks: list[Tensor]  #: some of the particles
 
     @staticmethod
-    def fit(free: Tensor) -> "Shape":
+    def fit(free: Tensor, fits: Tensor, share: float = 1.0) -> "Shape":
+        """Of the ``share`` of each half that has the highest ``fits``."""
         shape = Shape([], [], [])
-        for half in reversed(free.tensor_split(2) if len(free) > 1 else [free, free]):
+        halves = zip(free.tensor_split(2), fits.tensor_split(2))
+        for half, scores in reversed([*halves] if len(free) > 1 else [(free, fits)] * 2):
+            if share < 1:
+                half = half[scores.topk(math.ceil(share * len(half))).indices]
             (count, width), centre = half.shape, half.double().mean(0)
             offsets = half - centre
             covariance = offsets.T @ offsets / count
@@ -99,11 +103,18 @@ class Shape:
     def pull_back(self, gradients: Tensor) -> Tensor:
         return torch.cat([g @ root for g, root in zip(gradients.tensor_split(2), self.roots)])
 
-    def standardise(self, free: Tensor) -> Tensor:
-        return torch.cat([
-            torch.linalg.solve_triangular(root.T, half - centre, upper=True, left=False)
-            for half, centre, root in zip(free.tensor_split(2), self.centres, self.roots)
-        ])  # fmt: skip
+    def place(self, standard: Tensor) -> Tensor:
+        halves = zip(self.stretch(standard).tensor_split(2), self.centres)
+        return torch.cat([half + centre for half, centre in halves])
+
+    def log_student(self, free: Tensor, freedom: int) -> Tensor:
+        """The log density of a t distribution with this shape, up to a constant."""
+        terms = []
+        for half, centre, root in zip(free.tensor_split(2), self.centres, self.roots):
+            standard = torch.linalg.solve_triangular(root.T, half - centre, upper=True, left=False)
+            distance = (standard.square().sum(1) / freedom).log1p()
+            terms.append(-(freedom + len(root)) / 2 * distance - root.diagonal().log().sum())
+        return torch.cat(terms)
 
     def differences(self, count: int) -> Tensor:
         """For each particle, the vector between two random landmarks."""
@@ -156,18 +167,29 @@ class Leap(Glide):
         return free + self.shape.differences(len(free)), 0.0
 
 
+@dataclass(frozen=True)
 class Jump(Glide):
-    """An independent draw from a Student's t, whose tails let stray particles come back."""
+    """An independent draw from Student's t, whose tails let stray particles come back.
+
+    With ``inner`` shapes it is an equal mixture. Fitted to ever better-fitting particles, they
+    follow a funnel down its neck, as in a regression whose noise is unknown.
+    """
+
+    inner: tuple[Shape, ...] = ()
 
     def propose(self, free: Tensor) -> tuple[Tensor, Tensor]:
-        count, width = free.shape
+        (count, width), shapes = free.shape, (self.shape, *self.inner)
         freedom = 5 + 2 * width
         radii = torch.distributions.Chi2(free.new_full((), freedom), False).sample((count, 1))
-        drawn = torch.randn_like(free) * (freedom / radii).sqrt()
-        new, old = (v.square().sum(1) / freedom for v in (drawn, self.shape.standardise(free)))
-        halves = zip(self.shape.stretch(drawn).tensor_split(2), self.shape.centres)
-        free = torch.cat([half + centre for half, centre in halves])
-        return free, (freedom + width) / 2 * (new.log1p() - old.log1p())
+        noise = torch.randn_like(free) * (freedom / radii).sqrt()
+        choice, drawn = torch.randint(len(shapes), (count, 1), device=free.device), free
+        for index, shape in enumerate(shapes):
+            drawn = shape.place(noise).where(choice == index, drawn)
+        old, new = (
+            torch.stack([shape.log_student(v, freedom) for shape in shapes]).logsumexp(0)
+            for v in (free, drawn)
+        )
+        return drawn, old - new
 
 
 class Hamiltonian(Glide):

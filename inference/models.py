@@ -1,100 +1,35 @@
 """Tempered SMC and importance sampling for any Pyro model with a fixed set of sites."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from itertools import compress
 from typing import Any
 
 import pyro.distributions as dist
 import torch
-from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
 from inference import engine
+from inference.collapsing import Labels
 from inference.engine import Plan
 from inference.glides import FreeSpace, Hamiltonian, Jump, Leap, Shape, Walk
-from inference.guided import PRIOR, PROPOSAL, guided
+from inference.guided import PRIOR, PROPOSAL
 from inference.kernels import Entangled, Redraw, Swarm
 from inference.posterior import Calibration, Posterior
 from inference.tempering import Tempering, calibrated_outcome
-from programs.context import as_tensor, seeded
+from programs.context import seeded
 from programs.densities import ProgramError, total
 from programs.sites import Site, elementwise_support, innermost
 from programs.vectorized import Vectorized
 
 Move = Callable[[Swarm, Tensor], tuple[Swarm, Tensor]]
 
+_KEEP, _KEEP_IN_FUNNEL = 0.6, 0.8  # of the ESS, at each stage
 _MOST_ROUNDS = 12
-_COVERAGE = 256  # draws from the prior that a guide must be able to propose
-
-
-class _Masks(Messenger):
-    def __init__(self, masks: dict[str, Tensor]) -> None:
-        super().__init__()
-        self.masks = masks
-
-    def _pyro_sample(self, message: dict[str, Any]) -> None:
-        name, shape = message["name"], message["fn"].batch_shape
-        if (mask := self.masks.get(name)) is None:
-            return
-        if mask.shape != shape:
-            raise ValueError(
-                f"the mask for site {name!r} has shape {tuple(mask.shape)}, "
-                f"but the site has batch shape {tuple(shape)}"
-            )
-        message["mask"] = mask if message["mask"] is None else mask & message["mask"]
-
-
-def prepare(
-    model: Callable[..., Any],
-    observation: Mapping[str, Any] | None,
-    guide: Callable[..., Any] | None,
-    device: torch.device,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    mask: Mapping[str, Any] | None = None,
-) -> Vectorized:
-    """The model, with its data and guide, as one vectorised program."""
-    if observation is not None and not isinstance(observation, Mapping):
-        raise ValueError(
-            'a Pyro model takes its observation as {"site": value}; '
-            "pass the model's own arguments as args= or kwargs="
-        )
-    if mask is not None and not isinstance(mask, Mapping):
-        raise ValueError('a Pyro model takes its mask as {"site": mask}')
-    masks = {name: as_tensor(value, device) != 0 for name, value in (mask or {}).items()}
-    bound = partial(_Masks(masks)(model) if masks else model, *args, **kwargs)
-    program = Vectorized(bound, device, observation)
-    for name in masks.keys() - program.observed:
-        raise ValueError(
-            f"there is a mask for {name!r}, but the observed sites are {program.observed}"
-        )
-    if guide is None:
-        return program
-    if hasattr(guide, "prototype_trace") and guide.prototype_trace is None:
-        guide(*args, **kwargs)  # an autoguide builds itself on its first call
-    proposing = guided(bound, partial(guide, *args, **kwargs), program.observed)
-    combined = Vectorized(proposing, device, program.data)
-    if set(combined.layout.names) == set(program.layout.names):
-        _check_coverage(program, combined)
-    return combined
-
-
-def _check_coverage(model: Vectorized, guided: Vectorized) -> None:
-    """No weight can make up for values that the guide never proposes."""
-    with seeded(0, model.device):
-        run = model.sample(_COVERAGE)
-    possible = run.log_prior + total(run.log_likelihoods) > -torch.inf
-    values = guided.layout.pack(model.layout.unpack(run.values), guided.blank(_COVERAGE))
-    missed = (guided.run(values).log_probs[possible] == -torch.inf).any(0)
-    for name in compress(guided.layout.names, missed.tolist()):
-        raise ProgramError(
-            f"the guide never proposes some values of {name!r} that the model allows; "
-            "widen its support, or leave the site to the prior"
-        )
+_INNER = (0.5, 0.2, 0.07, 0.025)  # the best-fitting shares of the particles that shape a mixture
+_MOST_JUMP_DIMENSIONS = 40
 
 
 class ModelTempering(Tempering):
@@ -107,7 +42,7 @@ class ModelTempering(Tempering):
         schedule: Sequence[float] | None = None,
         script: list[list[Move]] | None = None,
     ) -> None:
-        super().__init__(plan, 0.6, schedule)
+        super().__init__(plan, _KEEP, schedule)
         self.program, self.space = program, FreeSpace(program)
         self.swarm = Swarm.of(program.sample(plan.total))
         self.replaying, self.script = script is not None, script or []
@@ -140,24 +75,35 @@ class ModelTempering(Tempering):
         return rates.view(len(populations), -1).mean(1)
 
     def _apply(self, move: Move) -> float:
+        """Returns the acceptance rate, or that of the leading particles if it is lower."""
+        leading = self._leading()
         self._moving, accepted = move(self._moving, self._beta)
         self._rates.append(accepted.double().view(len(accepted), -1).mean(1))
         if not self.replaying:
             self.script[-1].append(move)
-        return float(self._rates[-1].mean())
+        return float(self._rates[-1].mean().minimum(self._rates[-1][leading].mean()))
+
+    def _leading(self) -> Tensor:
+        """Each run's best-fitting twentieth. The next stages descend from them, and in the neck of
+        a funnel they can be stuck while the rest mix well."""
+        fits = self._moving.log_likelihood.view(-1, self.plan.particles).nan_to_num(-torch.inf)
+        least = fits.topk(math.ceil(self.plan.particles / 20)).values[:, -1:]
+        return (fits >= least).flatten()
+
+    def _fits(self) -> Tensor:
+        return torch.stack([self._moving.log_likelihood, self._leading().double()], 1)
 
     def _tune_and_move(self) -> None:
         """Move until the particles have forgotten most of where they started."""
-        start, first = self._coordinates(), self._moving.log_likelihood
-        shape = Shape.fit(self.space.release(self._moving.values)) if self.space.parts else None
+        start, first = self._coordinates(), self._fits()
         for turn in range(_MOST_ROUNDS):
-            if shape is not None:
-                self._glide(shape, turn)
+            if self.space.parts:
+                self._glide(turn)
             self.redraws = [self._redraw(move) for move in self.redraws]
             memory = _correlation(start, self._coordinates())
             # The likelihood is what the next weights are made of, and is often the slowest to mix.
-            fit = float(_correlation(first[:, None], self._moving.log_likelihood[:, None]))
-            if memory.mean() < 0.3 and memory.max() < 0.6 and fit < 0.45:
+            fit = float(_correlation(first, self._fits()).max())
+            if memory.mean() < 0.3 and memory.max() < 0.6 and fit < 0.3:
                 return
         # Particles that stay in their own modes, but mix within them, are as they should be.
         self.stuck |= bool(memory.mean() > 0.9 and fit > 0.9)
@@ -168,12 +114,22 @@ class ModelTempering(Tempering):
         others = [values[:, site.columns] for site in self.space.others]
         return torch.cat([values[:, :0], *free, *others], 1)
 
-    def _glide(self, shape: Shape, turn: int) -> None:
+    def _glide(self, turn: int) -> None:
         """A jump is the cheapest move and the longest, so the rest wait until jumps fail."""
-        if turn == 0 or self.jump_rate > 0.02:
+        free, fits = self.space.release(self._moving.values), self._moving.log_likelihood
+        shape, least = Shape.fit(free, fits), 20 + 8 * free.shape[1]
+        if turn == 0 or self.jump_rate > 0.5:
             self.jump_rate = self._apply(Jump(self.space, shape))
-        if self.jump_rate > 0.4 and turn < 4:
-            return
+            narrows = self.jump_rate < 0.4 * self._rates[-1].mean() - 0.01
+            self.target = _KEEP_IN_FUNNEL if narrows else _KEEP
+            if self.jump_rate > 0.5 and turn < 4:
+                return
+        shares = [share for share in _INNER if share * len(free) >= least]
+        if shares and free.shape[1] <= _MOST_JUMP_DIMENSIONS:
+            inner = tuple(Shape.fit(free, fits, share) for share in shares)
+            rates = [self._apply(Jump(self.space, shape, inner=inner)) for _ in range(3)]
+            if rates[-1] > 0.3 and turn < 4:
+                return
         self.smooth &= not self.program.mappers["score"].loops
         if self.smooth:
             try:
@@ -213,13 +169,15 @@ class ModelTempering(Tempering):
         )
         return f"site {name.removesuffix(PRIOR)!r} has {problem}"
 
-    def posterior(self, outcome: engine.Outcome) -> Posterior:
-        program, layout = self.program, self.program.layout
-        record = layout.unpack(self.swarm.values)
+    def posterior(self, outcome: engine.Outcome, labels: Labels | None = None) -> Posterior:
+        program, rows = self.program, self.swarm.values
+        if labels is not None:
+            program, rows = labels.program, labels.restore(program, rows)
+        layout, record = program.layout, program.layout.unpack(rows)
         hidden = [n for n, m in program.messages.items() if m["infer"].get("is_auxiliary")]
         values = {name: record[name] for name in record if name not in hidden}
         if program.deterministic:
-            values |= program.run(self.swarm.values).recorded
+            values |= program.run(rows).recorded
         values = {k: v.cpu().unflatten(0, self.plan.shape) for k, v in values.items()}
         dims = {name: _dims(program.messages[name]) for name in values}
         history = {name: value.cpu() for name, value in self.history().items()}
@@ -252,7 +210,10 @@ def _correlation(before: Tensor, after: Tensor) -> Tensor:
 
 
 def temper(program: Vectorized, plan: Plan, schedule: Sequence[float] | None) -> Posterior:
-    script = None
+    _check_repeatable(program)
+    labels, script = Labels.find(program), None
+    if labels is not None:
+        program = labels.summed_out()
     if schedule is not None and len(schedule) > 1:
         # Moves tuned on the particles that they move would bias the evidence, so a rehearsal
         # tunes them, and the real runs repeat its moves.
@@ -261,7 +222,21 @@ def temper(program: Vectorized, plan: Plan, schedule: Sequence[float] | None) ->
         engine.run(rehearsal, small)
         script = rehearsal.script
     stages = ModelTempering(program, plan, schedule, script)
-    return stages.posterior(engine.run(stages, plan))
+    return stages.posterior(engine.run(stages, plan), labels)
+
+
+def _check_repeatable(program: Vectorized) -> None:
+    """Moves would favour lucky draws of any randomness that is not a site."""
+    with seeded(0, program.device):
+        runs = [program.sample(4)]
+        runs.append(program.run(runs[0].values))
+    first, again = (torch.cat([run.log_probs, run.log_likelihoods], 1) for run in runs)
+    differs = ~first.isclose(again, 1e-4, 1e-4, equal_nan=True).all(0)
+    for name in compress([*program.layout.names, *program.observed], differs.tolist()):
+        raise ProgramError(
+            f"site {name.removesuffix(PRIOR)!r} has another density each time that the model runs. "
+            "Draw every random number with pyro.sample, and put networks in eval mode."
+        )
 
 
 def weigh(program: Vectorized, plan: Plan, fraction: float | None) -> Posterior:

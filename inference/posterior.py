@@ -203,7 +203,7 @@ class Posterior:
         # A healthy filter's evidence gains variance at every step.
         if figures.log_evidence_sd**2 > 1 + self.sequential * max(figures.stages) / 50:
             found.append(f"the log evidence has sd {figures.log_evidence_sd:.1f} between runs")
-        return found + self._disagreements()
+        return found + self._disagreements()[:5]
 
     def _collapsed(self, few: float) -> list[str]:
         """A filter cannot renew a static parameter. Its last few values differ between runs, as

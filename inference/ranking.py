@@ -22,8 +22,9 @@ from pyro.distributions import Unit
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from inference import api, models
+from inference import api
 from inference.posterior import Posterior
+from inference.preparing import prepare
 from inference.stepping import is_sequential
 from programs.batch import Scenes, take
 from programs.context import Device, derive_seed, resolve_device, seeded
@@ -169,7 +170,7 @@ def _model_trials(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Iterator[Trial]:
-    plain = models.prepare(model, None, None, device, args, kwargs)
+    plain = prepare(model, None, None, device, args, kwargs)
     for name in set(observe) - {*plain.layout.names, *plain.observed}:
         raise ValueError(f"cannot observe {name!r}; the model's sites are {list(plain.messages)}")
     for name in plain.observed:
@@ -194,7 +195,7 @@ def _model_trials(
         posterior = infer(data)
         truth = {name: value for name, value in drawn.items() if name in posterior.values}
         particles = {name: posterior.values[name].flatten(0, 1) for name in truth}
-        program = models.prepare(model, data, None, device, args, kwargs)
+        program = prepare(model, data, None, device, args, kwargs)
         rows = {
             name: torch.cat([drawn[name][None], particles[name].to(device)])
             for name in program.layout.names

@@ -88,7 +88,7 @@ class Recorder(Messenger):
                 f"the observation for site {name!r} is not an array of numbers"
             ) from error
         if isinstance(given, numpy.ma.MaskedArray):
-            value = torch.tensor(given.astype(float).filled(numpy.nan))
+            value = torch.tensor(numpy.ma.filled(given.astype(float), numpy.nan))
         value = value.to(self.device)
         dtype = torch.get_default_dtype() if example is None else example.dtype
         if not dtype.is_floating_point and (value.to(dtype) != value).any():

@@ -49,8 +49,8 @@ def _parameters(kind: type) -> list[str]:
 def sample_row(fn: Any, row: Tensor) -> Tensor:
     """``fn.sample()`` for one row of a map, of which ``row`` is any mapped tensor."""
     base = innermost(fn, "base_dist")
-    kind, module = type(base), type(base).__module__
-    if isinstance(base, _MAPPABLE) or not module.startswith(("torch.", "pyro.")):
+    kind: Any = type(base)
+    if isinstance(base, _MAPPABLE) or not kind.__module__.startswith(("torch.", "pyro.")):
         return fn.sample()
     batch = fn.shape()[: len(fn.shape()) - len(base.event_shape)]
     base = base.expand(batch)

@@ -36,7 +36,7 @@ class Site:
 
     @cached_property
     def discrete(self) -> bool:
-        return bool(self.fn.support.is_discrete)
+        return bool(getattr(self.fn.support, "is_discrete", False))
 
     @cached_property
     def labels(self) -> tuple[Any, ...] | None:

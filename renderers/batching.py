@@ -137,7 +137,8 @@ class Rowwise:
                 return *one(*rows), self._follow.agreeing
 
         waiting = torch.arange(len(inputs[0]), device=inputs[0].device)
-        parts, members = [], []
+        parts: list[list[Tensor]] = []
+        members = []
         try:
             while len(waiting):
                 views = [value.view_as(value) for value in inputs]

@@ -102,7 +102,8 @@ class Haze:
         if scorer.ordered:  # the new object lies under the others
             empty = scenes[rows].replace(present=torch.zeros_like(scenes.present[rows]))
             fields *= (scorer.view(empty, empty.image).mean == view.mean).all(1, keepdim=True)
-        tables, rate = [], pilot.profile.new_zeros(len(scenes))
+        tables: list[Tensor] = []
+        rate = pilot.profile.new_zeros(len(scenes))
         for row, field in zip(rows.tolist(), torch.fft.rfft2(fields.nan_to_num(0.0, 0.0, 0.0))):
             scores = torch.fft.irfft2((templates.spectra * field).sum(2), frame)
             odds = (scores.clamp_(PLAIN, 30).exp_() - math.exp(PLAIN)).mean(

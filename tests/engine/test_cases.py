@@ -214,6 +214,7 @@ def with_x(make, **options):
         with_x(lambda x: dist.Normal(0.0, x)),
         with_x(lambda x: dist.Normal(0.0, x), obs=torch.tensor(1.0)),
         with_x(lambda x: dist.Normal((x + 2.5).log(), 1.0), obs=torch.tensor(1.0)),
+        with_x(lambda x: dist.Normal(x + torch.randn(()), 1.0), obs=torch.tensor(1.0)),
         with_x(lambda x: dist.Bernoulli(x), obs=torch.tensor(1.0)),
     ],
 )

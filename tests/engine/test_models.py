@@ -11,6 +11,7 @@ from pyro.infer.autoguide import AutoMultivariateNormal, AutoNormal
 
 import inference
 from inference import glides
+from inference.collapsing import Labels
 from inference.tempering import Tempering
 from tests.engine.references import (
     PAIR_EVIDENCE,
@@ -99,6 +100,25 @@ def test_linear_regression(dtype):
     posterior = smc(model, {"y": y.numpy()}, args=(x,), kwargs={"noise": 0.5})
     assert_matches(posterior, evidence, w=4 * x.T @ torch.linalg.solve(covariance, y))
     assert posterior.mean("w").dtype == dtype
+
+
+def test_a_regression_whose_noise_is_unknown_follows_its_funnel():
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(30, 2, generator=generator)
+    y, prior = x.sum(1) + 0.05 * torch.randn(30, generator=generator), dist.Exponential(1.0)
+
+    def model():
+        w = pyro.sample("w", dist.Normal(torch.zeros(2), 10.0).to_event(1))
+        pyro.sample("y", dist.Normal(x @ w, pyro.sample("noise", prior)).to_event(1), obs=y)
+
+    variances, axes = torch.linalg.eigh(100 * x.double() @ x.double().T)
+
+    def joint(noise):
+        marginal = dist.Normal(0.0, (variances + noise[:, None] ** 2).sqrt())
+        return prior.log_prob(noise) + marginal.log_prob(y.double() @ axes).sum(1)
+
+    evidence, mean = on_grid(joint, 0.01, 1)
+    assert_matches(smc(model), evidence, noise=mean)
 
 
 def test_sixty_dimensions_do_not_inflate_the_evidence():
@@ -198,28 +218,51 @@ def test_an_integer_far_in_its_priors_tail():
     assert_matches(smc(model), joint.logsumexp(0), n=joint.softmax(0) @ n)
 
 
-def test_a_mixture_with_plated_labels_and_a_continuous_mean():
+@pytest.mark.parametrize("summed_out", [True, False])
+def test_a_mixture_with_plated_labels_and_a_continuous_mean(summed_out, monkeypatch):
     y = torch.tensor([-0.3, 2.4, 0.2, 3.1, 2.8, 1.4, -0.8, 3.3, 2.2, 0.1])
 
     def model():
         shift = pyro.sample("shift", dist.Normal(0.0, 3.0))
         with pyro.plate("points", len(y)):
             z = pyro.sample("z", dist.Bernoulli(0.4))
-            pyro.sample("y", dist.Normal(z * shift, 0.6), obs=y)
+            pyro.sample("y", dist.Normal(pyro.deterministic("mean", z * shift), 0.6))
+
+    def parts(shift):
+        off, on = (dist.Normal(mean, 0.6).log_prob(y).exp() for mean in (0.0, shift[:, None]))
+        return 0.6 * off + 0.4 * on, 0.4 * on
 
     def joint(shift):
-        parts = [dist.Normal(mean, 0.6).log_prob(y).exp() for mean in (0.0, shift[:, None])]
-        return dist.Normal(0, 3).log_prob(shift) + (0.6 * parts[0] + 0.4 * parts[1]).log().sum(1)
+        return dist.Normal(0, 3).log_prob(shift) + parts(shift)[0].log().sum(1)
 
-    evidence, mean = on_grid(joint, -10, 10)
-    assert_matches(smc(model), evidence, shift=mean)
+    found, find = [], Labels.find
+    monkeypatch.setattr(
+        Labels, "find", lambda p: found.append(find(p)) or [None, *found][summed_out]
+    )
+    posterior, (evidence, mean) = smc(model, {"y": y}), on_grid(joint, -10, 10)
+    grid = torch.linspace(-10, 10, 2001).double()
+    assert found[0].readers == ["z", "y"]
+    assert_matches(
+        posterior, evidence, shift=mean, z=joint(grid).softmax(0) @ torch.div(*parts(grid)[::-1])
+    )
+    assert posterior.values["mean"].equal(
+        posterior.values["z"] * posterior.values["shift"][..., None]
+    )
+
+
+def test_a_latent_delta_follows_what_it_is_computed_from():
+    def model():
+        twice = pyro.sample("twice", dist.Delta(2 * pyro.sample("x", dist.Normal(0.0, 1.0))))
+        pyro.sample("y", dist.Normal(twice, 0.001), obs=torch.tensor(1.0))
+
+    assert_matches(smc(model), dist.Normal(0.0, 2.0).log_prob(torch.tensor(1.0)), x=0.5, twice=1.0)
 
 
 def test_plated_labels_that_act_together():
     def model():
         with pyro.plate("switches", 8):
             on = pyro.sample("on", dist.Bernoulli(0.2))
-        pyro.sample("y", dist.Normal(on.cumsum(0), 0.7).to_event(1), obs=torch.arange(8) // 2)
+            pyro.sample("y", dist.Normal(on.cumsum(0), 0.7), obs=torch.arange(8) // 2)
 
     truth = inference.exact(model)
     assert_matches(smc(model), truth.log_evidence, on=truth.mean("on"))
