@@ -1,12 +1,13 @@
 """What the rest of a clip says about its tracks: identities at crossings, and unseen places."""
 
 import math
+from dataclasses import replace
 from itertools import combinations
 
 import numpy as np
 from numpy.typing import NDArray
 
-from guides.agents.tracking import COVERED, LOST, SEEN, Trail
+from guides.agents.tracking import COVERED, LOST, PATIENCE, SEEN, Trail
 
 _SPAN = 5  # frames on each side of a crossing that say who went where
 
@@ -67,9 +68,7 @@ def _uncross(one: Trail, other: Trail, start: int, stop: int) -> None:
     )
     if last - first < 4 or start >= last:
         return
-    paths = np.stack(
-        [_filled(trail)[first - trail.start : last - trail.start] for trail in (one, other)]
-    )
+    paths = np.stack([_excerpt(trail, first, last) for trail in (one, other)])
     cuts = range(max(start - first, 1), min(stop - first + 1, last - first))
     options = [paths] + [np.concatenate([paths[:, :cut], paths[::-1, cut:]], 1) for cut in cuts]
     costs = [_roughness(option) + 0.5 * (index > 0) for index, option in enumerate(options)]
@@ -106,6 +105,14 @@ def _filled(trail: Trail) -> NDArray[np.float64]:
         slack = np.where(trail.status[span] == LOST, np.inf, trail.radius / 2)[:, None]
         places[span] += (line - places[span]).clip(-slack, slack)
     return places
+
+
+def _excerpt(trail: Trail, first: int, last: int) -> NDArray[np.float64]:
+    """:func:`_filled` for these frames, at a cost that does not grow with the trail."""
+    start = max(first - 4 * PATIENCE, trail.start)
+    span = slice(start - trail.start, last + 4 * PATIENCE - trail.start)
+    part = replace(trail, places=trail.places[span], status=trail.status[span])
+    return _filled(part)[first - start : last - start]
 
 
 def _interpolate(trail: Trail) -> None:

@@ -28,7 +28,7 @@ def _power(log_weights: Tensor) -> Tensor:
 def mover(model: AgentModel, tracks: Tracks, entity: int, calibrate: bool = False) -> Mover:
     """The ``init``/``step`` model of one entity, with a step for each frame that it is in."""
     tracks = tracks.to(model.rate.device)
-    options = movers(model, tracks).nonzero()[:, 0].tolist()
+    options = (movers(model, tracks) & tracks.present[:-1].any(0)).nonzero()[:, 0].tolist()
     if entity not in options:
         raise ValueError(f"entity {entity} does not move; the ones that do are {options}")
     states, frames = model.looks.situate(tracks), tracks.present[:-1, entity].nonzero().T
