@@ -43,7 +43,7 @@ class Columns:
     site: Tensor  #: the index of the site that the column belongs to
     typical: Tensor  #: the median draw
     spread: Tensor  #: a robust standard deviation
-    options: dict[int, range | None]  #: each discrete column's values; ``None`` if very many
+    options: dict[int, range | None]  #: each discrete column's values, if few
 
     @staticmethod
     def of(layout: Layout, draws: Tensor) -> "Columns":

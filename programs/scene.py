@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
 
@@ -21,6 +22,13 @@ from programs.vectorized import ProgramError, log_density
 from renderers.record import Record, labels_of, to_python
 
 MAX_OBJECTS = 1000
+
+
+@dataclass
+class Simulations:
+    images: list[Tensor]  #: each ``[C, H, W]``, neither clipped nor rounded
+    objects: list[list[dict[str, Any]]]  #: in paint order
+    worlds: list[dict[str, Any]]
 
 
 class Scene:
@@ -148,12 +156,31 @@ class Scene:
         with default_device(scenes.objects.device):
             return self.likelihood.sample(check_frames(self.render(scenes)), self.given(scenes))
 
+    def simulate(
+        self, count: int = 1, *, noise: float | None = None, seed: int | None = None
+    ) -> Simulations:
+        """Scenes from the prior, and their images.
+
+        ``noise`` is the scale of a Gaussian or Cauchy likelihood. If the scene infers that, it is
+        0 by default.
+        """
+        prior, ladder = self.prior(resolve_device(None)), self.ladder()
+        with seeded(seed, prior.device), default_device(prior.device):
+            scenes = prior.sample(count, ladder)
+            frames, given = check_frames(self.render(scenes)), self.given(scenes)
+            if noise is not None or ladder.rungs > 1:
+                given.scale = torch.full_like(given.scale, noise or 0.0)
+            images = self.likelihood.sample(frames, given)
+        objects = [self.describe(rows[used]) for rows, used in zip(scenes.objects, scenes.present)]
+        worlds = describe(given.world) if given.world else [{} for _ in objects]
+        return Simulations(list(images), objects, worlds)
+
     def describe(self, objects: Tensor) -> list[dict[str, Any]]:
         """Packed objects as plain values, with labels for indices."""
         return describe(self.prior(objects.device).each.layout.unpack(objects))
 
     def __call__(self, image: Tensor | None = None) -> Tensor:
-        """The Pyro model. Per-object sites have ``max_objects`` rows, of which ``count`` are used."""
+        """The Pyro model. A per-object site has ``max_objects`` rows, and ``count`` are used."""
         prior = self.prior(torch.empty(0).device if image is None else image.device)
         count = pyro.sample("count", dist.Categorical(logits=prior.log_counts.float()))
         if count.ndim:

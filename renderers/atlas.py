@@ -6,7 +6,7 @@ that crosses the top or left edge may come out a pixel different; such placement
 """
 
 from dataclasses import dataclass
-from itertools import product
+from itertools import pairwise, product
 
 import numpy as np
 import torch
@@ -90,7 +90,7 @@ class Atlas:
         wide = min(int(np.abs(touched - centre).max(initial=0)) + 2, centre)
         inks = {f: self._ink(look, centre + f, centre + f, wide) for f in _FRACTIONS}
         reach = max(int(np.abs(np.argwhere(i >= 0) - wide).max(initial=0)) for i in inks.values())
-        steps = [b for a, b in zip(_FRACTIONS, _FRACTIONS[1:]) if (inks[a] != inks[b]).any()]
+        steps = [b for a, b in pairwise(_FRACTIONS) if (inks[a] != inks[b]).any()]
         phases = next(
             (p for p in _PHASES if all(round(s * 100 - 1) * p % 100 == 0 for s in steps)), 0
         )

@@ -33,6 +33,19 @@ class Atoms(Rows):
     def pick(self, image: Tensor, atom: Tensor) -> "Atoms":
         return Atoms(*(value[image, atom] for value in vars(self).values()))
 
+    def without(self, dropped: Tensor, columns: Columns) -> "Atoms":
+        """The marginal of the other columns. The dropped ones have density 1 at zero."""
+        gone = dropped[~columns.discrete]
+        kept = self.tril * ~gone[:, None]
+        covariance = kept @ kept.mT + (1e6 * gone).diag()
+        half = 0.5 * ~columns.discrete
+        return self.replace(
+            centre=self.centre.masked_fill(dropped, 0.0),
+            low=self.low.where(~dropped, -half),
+            high=self.high.where(~dropped, half),
+            tril=torch.linalg.cholesky_ex(covariance)[0],
+        )
+
     def draw(self, columns: Columns) -> Tensor:
         free = (~columns.discrete).nonzero()[:, 0]
         tril, low, high = self.tril * _SCALE, self.low[:, free], self.high[:, free]

@@ -19,6 +19,7 @@ from inference.scenes import stacking
 from inference.scenes.atoms import Atoms, Chart
 from inference.scenes.haze import Haze
 from inference.scenes.scoring import Hypotheses, Scorer
+from inference.scenes.traits import traits_of
 
 _DEFENCE = 1e-3  # the share of worlds and noise levels that come from the prior
 
@@ -67,6 +68,12 @@ class Proposal:
     def __post_init__(self) -> None:
         self.prior, self.chart = self.scorer.prior, Chart(self.scorer.prior)
         self.size, self.log_chance = self.chance.shape[1], self.chance.log()
+        # A site that shows in no pixel comes from the prior, given the sites before it.
+        self.blind_sites = traits_of(self.scorer).blind
+        self.blind = torch.isin(self.prior.columns.site, self.rate.new_tensor(self.blind_sites))
+        if self.blind_sites:
+            self.atoms = self.atoms.without(self.blind, self.prior.columns)
+            self.shear = None if self.shear is None else self.shear * ~self.blind[:, None]
         self.any_vague = bool(self.vague.any())
         sharpness = 0.8 - self.vague[:, None]
         self.noise = (sharpness * self.noise_profile).softmax(1) * (1 - _DEFENCE)
@@ -99,7 +106,12 @@ class Proposal:
         values = atoms.draw(self.prior.columns)
         if (shifts := self.shifts(image, world)) is not None:
             values = values + shifts[torch.arange(len(rows), device=rows.device), source]
-        objects[rows] = self.prior.wrap(self.chart.back(values, atoms.anchor, world))
+        values = self.prior.wrap(self.chart.back(values, atoms.anchor, world))
+        if self.blind_sites:
+            values = self.prior.each.run(
+                values.masked_fill(self.blind, torch.nan), world, "draw"
+            ).values
+        objects[rows] = values
         return objects
 
     def fill(
@@ -115,9 +127,12 @@ class Proposal:
         """
         image, world = particles.image[at[0]], particles.world[at[0]]
         values, shifts = self.chart.forward(objects, world), self.shifts(image, world)
+        values = values.masked_fill(self.blind, 0.0)
         table = self.atoms.mixtures(values, image, self.prior.columns, self.size, shifts)
         table += self.chart.log_jacobian(objects, world)[:, None]
         run = self.prior.each.run(objects, world)
+        if self.blind_sites:
+            table += _possible(run.log_probs[:, self.blind_sites].sum(1, keepdim=True))
         table[:, 0] = log_prior = _possible(run.log_prior)
         if self.haze is not None:
             table[:, 0] = _possible(self.haze.log_density(run, image))

@@ -17,7 +17,7 @@ _VISIBLE = 0.005  # of an object's own energy: the change that a finite differen
 
 @dataclass
 class Amplitude:
-    """A column that only scales an object's light, which is the column or ``exp(rate * column)``."""
+    """A column that only scales an object's light: as itself, or as ``exp(rate * column)``."""
 
     column: int
     rate: float | None
@@ -43,6 +43,7 @@ class Traits:
     widest: float
     faintest: float  #: the summed squared contrast of a faint object
     amplitude: Amplitude | None  #: where objects add their light
+    blind: list[int]  #: the sites that show in no pixel
 
     @property
     def gridded(self) -> bool:
@@ -95,7 +96,23 @@ def _measure(scorer: Scorer) -> Traits:
         found = (_amplitude(scorer, column, energy) for column in set(free) - set(prior.location))
         amplitude = next(filter(None, found), None)
     side, widest = float(sides.median()), float(sides.max())
-    return Traits(free, steps, lattice, rough, side, widest, faintest, amplitude)
+    return Traits(free, steps, lattice, rough, side, widest, faintest, amplitude, _blind(scorer))
+
+
+def _blind(scorer: Scorer) -> list[int]:
+    prior, blind = scorer.prior, []
+    for index, site in enumerate(prior.each.layout):
+        # Most sites show at once, and only the others are worth many draws.
+        for count in (4, 256):
+            objects, world = prior.survey[:count], prior.survey_worlds[:count]
+            others = objects.clone()
+            others[:, site.columns] = prior.survey[-count:, site.columns]
+            if _contrast(scorer, torch.stack([objects, others], 1), world)[0].any():
+                break
+        else:
+            places = [prior.locate(each, world) for each in (objects, others)]
+            blind += [index] * (int((objects != others).any(1).sum()) >= 4 and torch.equal(*places))
+    return blind
 
 
 def _amplitude(scorer: Scorer, column: int, energy: Tensor) -> Amplitude | None:
