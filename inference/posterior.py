@@ -64,7 +64,7 @@ def _doubles(values: Sequence[float]) -> Tensor:
 
 def pareto_k(log_weights: Tensor) -> float:
     """The shape of a generalised Pareto fit to the largest weights. Above 0.7, distrust them."""
-    weights = (log_weights - log_weights.max()).exp().sort().values
+    weights = (log_weights[log_weights > -torch.inf] - log_weights.max()).exp().sort().values
     size = int(min(len(weights) / 5, 3 * math.sqrt(len(weights))))
     tail = weights[len(weights) - size :] - weights[len(weights) - size - 1]
     if len(tail.unique()) < 5 or tail[size // 4 - 1] <= 1e-6 * weights[-size]:
