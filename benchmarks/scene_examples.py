@@ -59,9 +59,7 @@ def coins(scene, guide, options):
         found[i]["radius"] - np.sqrt(regions[j].area_filled / np.pi) for i, j in zip(ours, theirs)
     ]
     print(f"{len(found)} coins; {len(ours)} match the watershed's {len(regions)}")
-    print(
-        f"radii differ by {np.median(np.abs(gaps)):.2f} px at the median, {np.abs(gaps).max():.2f} at most"
-    )
+    print("radii differ by, median and most:", np.percentile(np.abs(gaps), [50, 100]).round(2))
 
 
 def match(found, truth, within=WITHIN):
@@ -148,9 +146,8 @@ def garden(scene, guide, options):
             (sites.kind == 1) & (sites.colour == 0)
         )
         outside = (sites.position - 48).abs().amax(1) > 48 - sites.size
-        print(
-            f"{name}: {wrong.float().mean():.2%} impossible colours, {outside.float().mean():.2%} off the edge"
-        )
+        print(f"{name}: {wrong.float().mean():.2%} impossible colours", end=", ")
+        print(f"{outside.float().mean():.2%} off the edge")
     counted(scene, guide, options, 0.5)
 
 

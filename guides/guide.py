@@ -78,8 +78,8 @@ class Guide(nn.Module):
         mine, theirs = self.config["signature"], signature(scene)
         if mine != theirs or self.location != scene.prior(_CPU).location:
             raise ValueError(
-                f"this guide was compiled for the program {self.config['program']!r} ({_brief(mine)}), "
-                f"not for {scene.name!r} ({_brief(theirs)}); compile one for it"
+                f"this guide was compiled for the program {self.config['program']!r} "
+                f"({_brief(mine)}), not for {scene.name!r} ({_brief(theirs)}); compile one for it"
             )
 
     def _normalise(self, images: Tensor) -> Tensor:

@@ -198,7 +198,7 @@ class Heads(nn.Module):
         )
         with torch.no_grad():
             for layer in (*self.outputs, *self.inputs):
-                layer.weight.mul_(0.2)  # type: ignore[operator]
+                layer.weight.mul_(0.2)
 
     def _walk(self, features: Tensor, values: Tensor | None, greedy: bool) -> tuple[Tensor, Tensor]:
         hidden = self.start(features)

@@ -28,9 +28,9 @@ def check_supported(site: Site) -> None:
         and not (site.discrete and site.fn.event_shape and not hasattr(site.fn, "base_dist"))
     ):
         raise ProgramError(
-            f"site {site.name!r} has an unsupported distribution, {type(site.fn).__name__}. A scene's "
-            "sites are integers, reals, positive, intervals or angles, or vectors of those: sample "
-            "such values and compute the rest from them."
+            f"site {site.name!r} has an unsupported distribution, {type(site.fn).__name__}. "
+            "A scene's sites are integers, reals, positive, intervals or angles, or vectors of "
+            "those: sample such values and compute the rest from them."
         )
 
 

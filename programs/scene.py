@@ -233,7 +233,7 @@ def _truncate(count: Any, most: int) -> Tensor:
     elif (
         not isinstance(count, torch.distributions.Distribution)
         or count.batch_shape
-        or not (count.support.is_discrete or isinstance(count, dist.Delta))
+        or not (getattr(count.support, "is_discrete", False) or isinstance(count, dist.Delta))
     ):
         raise ProgramError(
             "site 'count' needs one distribution over integers, as dist.Poisson(3.0)"

@@ -109,7 +109,7 @@ class Atlas:
 
     def add(self, looks: list[Look]) -> None:
         before = self.reach, self.phases, self.edgy
-        self.reach, self.phases, self.edgy = map(max, zip(before, *map(self._survey, looks)))  # type: ignore[assignment]
+        self.reach, self.phases, self.edgy = map(max, zip(before, *map(self._survey, looks)))
         self.looks += looks
         if before != (self.reach, self.phases, self.edgy):
             self._clear()

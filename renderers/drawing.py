@@ -23,7 +23,7 @@ class Canvas:
     def __init__(self, size: tuple[int, int], mode: str) -> None:
         raw = "RGBX" if mode == "RGB" else mode
         self.pixels = np.zeros((size[1], size[0], len(raw)), np.uint8)
-        image = Image.frombuffer(raw, size, self.pixels, "raw", raw, 0, 1)  # type: ignore[arg-type]
+        image = Image.frombuffer(raw, size, self.pixels, "raw", raw, 0, 1)
         image.readonly = 0
         self.pen = ImageDraw.Draw(image)
 

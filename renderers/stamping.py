@@ -6,26 +6,23 @@ import torch
 from torch import Tensor
 
 from renderers.atlas import Atlas, Stamps
-from renderers.drawing import Draw, arguments
+from renderers.drawing import Draw, Pillow, arguments
 from renderers.hashing import first_of_each, hash_rows
 from renderers.record import Record, labels_of, select
-from renderers.windowed import OnBackground, Windows
+from renderers.windowed import Windows
 
 
-class Sprites(OnBackground):
+class Sprites(Pillow):
     """Runs ``draw`` once for each discrete appearance, and stamps the result at ``position``.
 
     It takes the arguments of :class:`renderers.Pillow` and gives the same pixels, many times
     faster. ``position`` is the only continuous site that ``draw`` may read.
     """
 
-    hard_edged = True
-
     def __init__(
         self, draw: Draw, size: tuple[int, int], background: Any = "black", mode: str = "RGB"
     ) -> None:
-        super().__init__(size, background, mode)
-        self.draw = draw
+        super().__init__(draw, size, background, mode)
         self.atlas = Atlas(draw, self.size, mode)
         self._discrete: list[list[str]] | None = None
         self._keys = torch.zeros(0, dtype=torch.long, device="cpu")

@@ -1,8 +1,8 @@
 """The proposal over whole scenes, and the particles that are drawn from it.
 
 It is a union of components. Each of the pilot's objects and ghosts is one, which most often gives
-one object or none. Component 0 covers the prior, so every scene has some density. Where an image says
-little, some whole scenes come from the prior too.
+one object or none. Component 0 covers the prior, so every scene has some density. Where an image
+says little, some whole scenes come from the prior too.
 
 A set's density would sum over which component gave which object. Instead each object keeps its
 ``source``, and the target is extended by ``r(source | object) = w f / lambda``, where ``lambda``
@@ -117,7 +117,7 @@ class Proposal:
     def fill(
         self,
         particles: Particles,
-        at: tuple[Tensor, Tensor],
+        at: tuple[Tensor, ...],
         objects: Tensor,
         recredit: Tensor | bool = False,
     ) -> None:
