@@ -92,7 +92,19 @@ class Studies:
             posteriors = sampler(scene, images, **options)
             return [posterior.best() for posterior in posteriors], posteriors
 
-        return sample
+        def one_by_one(images: list[Any]) -> Any:
+            """So few particles may all be impossible, which counts as finding nothing."""
+            found = []
+            for seed, image in enumerate(images):
+                try:
+                    found.append(sampler(scene, image, **options | {"seed": seed}).best())
+                except ValueError as error:
+                    if "zero weight" not in str(error):
+                        raise
+                    found.append([])
+            return found, None
+
+        return one_by_one if "particles" in options else sample
 
     def measure(
         self, study: str, cases: list[Case], method: str, step: int | None = None, **options: Any

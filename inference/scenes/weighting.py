@@ -99,7 +99,7 @@ class Weighing(Stages):
 
     def blame(self, population: int) -> str:
         if (self.log_ratio.view(self.plan.shape)[population] == -torch.inf).all():
-            return "the prior rules out every scene that the guide proposed; use inference.smc"
+            return "the prior rules out every proposed scene; use more particles, or inference.smc"
         return "site 'image' has no density under any scene that was proposed"
 
 
