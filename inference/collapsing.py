@@ -37,7 +37,7 @@ class _Pass(Messenger):
         name, site, program = message["name"], self.labels.site, self.labels.program
         if name in self.labels.readers:
             own = name == site.name
-            value = self.option if own else program.data.get(name, message["value"])
+            value = self.option if own else program.observation(message)
             spare = program.messages[name].get("spare")
             terms = log_density(message["fn"], value, spare, not own, name in program.rounded)[0]
             terms = terms if own else scaled_and_masked(terms, message)

@@ -21,7 +21,7 @@ class _Readers(Messenger):
             message["value"] = track_provenance(program.layout[name].example, frozenset({name}))
         elif name not in program.observed:
             return
-        density = log_density(message["fn"], program.data.get(name, message["value"]))[0]
+        density = log_density(message["fn"], program.observation(message))[0]
         self.scopes[name] = get_provenance(scaled_and_masked(density, message))
 
 

@@ -39,6 +39,8 @@ def step_arguments(observations: Any, device: torch.device) -> Iterator[tuple[An
     def convert(part: Any) -> Any:
         if isinstance(part, Tensor):
             return part.to(device)
+        if numpy.ma.is_masked(part):
+            return as_tensor(numpy.ma.filled(part.astype(float), numpy.nan), device)
         if isinstance(part, float | list | numpy.ndarray | numpy.number):
             kind = numpy.asarray(part).dtype.kind
             if kind in "fiub":

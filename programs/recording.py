@@ -56,7 +56,9 @@ class Recorder(Messenger):
             example = fn.sample()
         value = own
         if name in self.data or not isinstance(own, Tensor):
-            value = self.data[name] = self._converted(name, self.data.get(name, own), example)
+            value = self._converted(name, self.data.get(name, own), example)
+            if name in self.data or not isinstance(own, int | float):  # a number may vary by run
+                self.data[name] = value
             shape = own.shape if isinstance(own, Tensor) else shape
         # With obs=, either side may broadcast, as in Pyro. If both do, a column has met a row.
         fits = value.shape == shape

@@ -91,7 +91,7 @@ class _Particle(Messenger):
         elif message["infer"].get("_deterministic"):
             self.recorded[name] = message["value"]
         elif message["is_observed"] or name in program.data:
-            value, spare = program.data.get(name, message["value"]), program.messages[name]["spare"]
+            value, spare = program.observation(message), program.messages[name]["spare"]
             terms, valid = log_density(fn, value, spare, rounded=name in program.rounded)
             message["value"] = value if spare is None else valid
             self.scores[name] = scaled_and_masked(terms, message)
@@ -183,6 +183,14 @@ class Vectorized:
             wrap(self.fn)(*arguments)
         return recorder.messages
 
+    def observation(self, message: Mapping[str, Any]) -> Tensor:
+        """The value at an observed site."""
+        name = message["name"]
+        value = self.data.get(name, message["value"])
+        return (
+            value if isinstance(value, Tensor) else self.messages[name]["value"].new_tensor(value)
+        )
+
     def blank(self, count: int) -> Tensor:
         """Rows of NaN, which ``run(..., mode="draw")`` fills."""
         shape = (count, self.layout.width)
@@ -242,7 +250,7 @@ class Vectorized:
 
     def _find_roots(self) -> bool:
         """Fill ``roots``, and say whether the program ran to its end."""
-        layout, rounded, data, roots = self.layout, self.rounded, self.data, {}
+        layout, rounded, observation, roots = self.layout, self.rounded, self.observation, {}
 
         class Watcher(Messenger):
             def _pyro_sample(self, message: dict[str, Any]) -> None:
@@ -250,7 +258,7 @@ class Vectorized:
                     score = log_density(message["fn"], layout[name].example, masked=False)[0]
                     roots.update({} if is_batched(score) else {name: layout[name]})
                 elif name in rounded:
-                    score = log_density(message["fn"], data.get(name, message["value"]))[0]
+                    score = log_density(message["fn"], observation(message))[0]
                     rounded.difference_update([] if is_batched(score) else [name])
 
         def watched(*rows: Tensor) -> Tensor:

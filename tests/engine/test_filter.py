@@ -147,6 +147,7 @@ def test_impossible_particles_count_and_leave_no_nan():
     ("model", "ys", "message"),
     [
         (Walk(), [0.0, 1.0, math.nan], "stage 2.*'y' has NaN"),
+        (Walk(), np.ma.array([0.0, 1.0], mask=[0, 1]), "stage 1.*'y' has NaN"),
         (Bounded(), [0.0, math.nan], "stage 1.*'y' has NaN"),
         (Bounded(), [0.0, 1.0, 1e3], "zero weight at stage 2.*'y'"),
         (Walk(), [[0.0, 1.0]], r"'y' has shape \(2,\)"),
