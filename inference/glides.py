@@ -33,7 +33,7 @@ class FreeSpace:
             if transform is None:
                 self.others.append(site)
             elif site.example.numel():
-                self.parts.append((site, transform, transform.inverse_shape(site.example.shape)))
+                self.parts.append((site, transform, transform.inv(site.example).shape))
         self.sizes = [math.prod(shape) for _, _, shape in self.parts]
 
     def release(self, values: Tensor) -> Tensor:
