@@ -177,7 +177,8 @@ class Explorer(Appraiser):
         (count, size), free = start.score.shape, self.traits.free
         now = Tried(*(value.flatten(0, 1).clone() for value in vars(start).values()))
         owner = torch.arange(count, device=zoom.device).repeat_interleave(size)
-        zoom, patience = zoom[owner], torch.full_like(owner, 3 if self.traits.rough else 1)
+        tries = 3 if self.traits.rough else 1
+        zoom, patience = zoom[owner], torch.full_like(owner, tries)
         precision = self.prior.columns.spread[free].double().pow(-2).diag().repeat(len(owner), 1, 1)
         active = (now.score > -torch.inf).nonzero()[:, 0]
         fine = 2e-3 if self.approximate else 1e-5 * self.traits.smooth
@@ -187,19 +188,26 @@ class Explorer(Appraiser):
             own, objects = spots[owner[active]], now.objects[active]
             quadratic = self.quadratic(scenes, own, objects, zoom[active])
             precision[active] = quadratic.precision
-            candidates = self._candidates(objects, quadratic.step().to(objects.dtype), zoom[active])
+            step = quadratic.step()
+            promise = (step * quadratic.gradient).sum(1) / 2
+            going = (promise > (1.0 if self.traits.rough else 0.05)) | (zoom[active] > 1)
+            active, own, objects = active[going], own[going], objects[going]
+            if not len(active):
+                break
+            candidates = self._candidates(objects, step[going].to(objects.dtype), zoom[active])
             if self.approximate:  # scores depend on their window, so only a gain within one counts
                 tried = self.appraise(scenes, own, torch.cat([objects[:, None], candidates], 1))
                 tried.score = tried.score - tried.score[:, :1] + now.score[active, None]
             else:
                 tried = self.appraise(scenes, own, candidates)
             best = tried.pick(tried.score.argmax(1))
-            gain = (best.score - now.score[active]).clamp(min=0)
-            now[active] = best.where(gain > 0, now[active])
+            gain = best.score - now.score[active]
+            # A tie moves too, as the finite differences of a rough renderer may see more from there.
+            now[active], gain = best.where(gain >= 0, now[active]), gain.clamp(min=0)
             coarse = zoom[active] > 1
             stalled = gain < 0.1 + best.score.abs() * torch.where(coarse, 0.03, fine)
             zoom[active] = torch.where(stalled, zoom[active] / 2, zoom[active]).clamp(min=1)
-            patience[active] -= (stalled & ~coarse).long()
+            patience[active] = (patience[active] - 1).where(stalled & ~coarse, tries)
             # A rival is the slot's best variant, or leaving the slot empty.
             rival = now.score.view(count, size).amax(1)[owner[active]]
             rival = torch.where(coarse, rival, rival.clamp(min=-NEGLIGIBLE))
@@ -213,12 +221,12 @@ class Explorer(Appraiser):
         free = self.traits.free
         shifts = step[:, None] * step.new_tensor([[0.3], [1.0], [1.7], [3.0]])
         if self.traits.rough:
-            shape = len(step), 4 * len(free), len(free)
-            chosen = step.new_empty(shape).uniform_() < 2 / len(free)
-            scatter = (
-                step.new_empty(shape).normal_() * chosen * self.traits.steps * zoom[:, None, None]
-            )
-            shifts = torch.cat([shifts, step.diag_embed(), scatter.to(step.dtype)], 1)
+            shape = len(step), 3 * len(free), len(free)
+            chosen = step.new_empty(shape).uniform_() < 1.5 / len(free)
+            scatter = step.new_empty(shape).normal_() * chosen * self.traits.steps / 2
+            along = step[:, None] * step.new_empty(shape).uniform_(0, 2)
+            scatter = (along + scatter * zoom[:, None, None]).to(step.dtype)
+            shifts = torch.cat([shifts, step.diag_embed(), scatter], 1)
         candidates = objects[:, None].repeat(1, shifts.shape[1], 1)
         spread = self.prior.columns.spread[free]
         limit = 2 * spread + (objects[:, free] - self.prior.columns.typical[free]).abs()[:, None]

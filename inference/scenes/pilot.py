@@ -11,17 +11,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from guides.guide import Guide
 from inference.scenes import polishing, stacking, worlds
 from inference.scenes.appraisal import Spots
 from inference.scenes.exploring import NEGLIGIBLE, Explorer, Findings
 from inference.scenes.residuals import find_peaks, noise_bound, noise_profile
-from inference.scenes.scoring import Hypotheses, enclose, overlap, union
-from inference.scenes.seeding import seed
+from inference.scenes.scoring import Hypotheses, overlap, union
 from programs.batch import Rows
 
+_ROUND_COST = 3  # refitting a scene, in explored slots
 _COARSE = 4.0  # the zoom at which a newly scouted object is first fitted
-_SETTLING, _SHAKES, _SHAKEN_PEAKS = 12, 4, 3
+_SETTLING = 12
 
 
 @dataclass
@@ -58,6 +57,9 @@ class Pilot:
         self.trouble, self.eager = self.tried, True
         #: By image, the quadratic at the optimum, where that has been found on whole frames.
         self.polished: dict[int, worlds.Joint] = {}
+        #: The slots that each image may still explore, where that is costly. One that the program
+        #: cannot explain would otherwise go on gaining for long.
+        self.effort = torch.full_like(self.everyone, 30 + 4 * self.prior.slots)
         counts = self.prior.log_set_counts
         #: What one more object adds to the log prior, or a plain guess where a count is impossible.
         self.price = counts.diff().where(
@@ -65,25 +67,10 @@ class Pilot:
         )
 
     @staticmethod
-    def run(explorer: Explorer, guide: Guide | None) -> "Pilot":
-        with explorer.scorer.softened(polishing.search_softness(explorer.scorer)):
-            pilot = Pilot._search(explorer, guide)
-        for row in range(len(pilot.scenes) if polishing.applies(explorer.scorer) else 0):
-            here = slice(row, row + 1)
-            pilot.scenes[here], pilot.polished[row] = polishing.finish(explorer, pilot.scenes[here])
-        return pilot
-
-    @staticmethod
-    def _search(explorer: Explorer, guide: Guide | None) -> "Pilot":
-        scenes, live = seed(explorer, guide)
+    def start(explorer: Explorer, scenes: Hypotheses, live: Tensor) -> "Pilot":
         shape, free = live.shape, len(explorer.traits.free)
         evidence = explorer.scorer.constant.new_full(shape, -torch.inf)
-        notes = Notes(
-            live,
-            live.clone(),
-            torch.full_like(scenes.depth, 2.0 if explorer.traits.rough else 1.0),
-            evidence,
-        )
+        zoom = torch.full_like(scenes.depth, 1.0 + explorer.traits.rough)
         found = Findings(
             scenes.objects[:, :, None].repeat(1, 1, explorer.kept, 1),
             evidence[..., None].repeat(1, 1, explorer.kept),
@@ -91,29 +78,25 @@ class Pilot:
             scenes.boxes.clone(),
             *evidence.new_zeros(2, *shape),
         )
-        pilot = Pilot(explorer, scenes, notes, found)
+        pilot = Pilot(explorer, scenes, Notes(live, live.clone(), zoom, evidence), found)
         pilot._fit_noise(pilot.everyone)
-        pilot._fit_scenes(pilot.everyone, polishing.FROM_AFAR)
-        pilot.improve()
-        rows = pilot.everyone
-        for _ in range(_SHAKES if explorer.scorer.exact or not explorer.scorer.windowed else 0):
-            rows = pilot._shake(rows)
-            if not len(rows):
-                break
-            pilot._fit_scenes(rows)
-            pilot.tried[rows] = torch.inf
-            pilot.improve(rows)
-        pilot.eager = False
-        pilot._set_noise(pilot.everyone, pilot.profile.argmax(1))
-        pilot._settle()
+        pilot.fit_scenes(pilot.everyone, polishing.FROM_AFAR)
         return pilot
+
+    def conclude(self) -> None:
+        """Settle at the likeliest noise, which the search may have stayed below."""
+        self.eager = False
+        self._set_noise(self.everyone, self.profile.argmax(1))
+        self._settle()
 
     def improve(self, rows: Tensor | None = None) -> None:
         """Settle, and try objects where the residual peaks, for as long as that adds any."""
         rows = self.everyone if rows is None else rows
         self._settle()
         for _ in range(8 + self.prior.slots // 4):
-            before = self.scenes.clone()
+            rows, before = rows[self.effort[rows] > 0], self.scenes.clone()
+            if not len(rows):
+                break
             self._scout(rows)
             self._settle()
             rows = (self.scenes.present != before.present).any(1).nonzero()[:, 0]
@@ -124,6 +107,11 @@ class Pilot:
         for _ in range(_SETTLING):
             notes, found = self.notes, self.found
             spots = Spots.of(self.scenes, notes.stale & notes.live)
+            if self.explorer.approximate:
+                notes.stale &= self.effort[:, None] > 0
+                spots = Spots.of(self.scenes, notes.stale & notes.live)
+                explored = spots.rows.bincount(minlength=len(self.effort))
+                self.effort -= explored + _ROUND_COST * (explored > 0)
             if not len(spots):
                 break
             at = spots.rows, spots.slots
@@ -132,15 +120,13 @@ class Pilot:
             notes.evidence[at], notes.zoom[at] = found.masses[at].logsumexp(1), 1.0
             changed = self._decide(notes.stale & notes.live) | self._restack()
             if changed.any():
-                self._fit_scenes(changed.nonzero()[:, 0])
+                self.fit_scenes(changed.nonzero()[:, 0])
 
     def _decide(self, explored: Tensor) -> Tensor:
         """Apply what was found, and return which scenes changed."""
         scenes, notes, found, traits = self.scenes, self.notes, self.found, self.explorer.traits
-        present, best = (
-            scenes.present,
-            found.variants[:, :, 0].where(explored[..., None], scenes.objects),
-        )
+        present = scenes.present
+        best = found.variants[:, :, 0].where(explored[..., None], scenes.objects)
         boxes = found.box.where(explored[..., None], scenes.boxes)
         odds = notes.evidence + self.price[scenes.count][:, None]
         toggling = self._select(notes.live, torch.zeros_like(present)) != present
@@ -154,12 +140,8 @@ class Pilot:
             odds.abs().nan_to_num(posinf=1e18) + 1,
             found.gain * (present & (large | relabelled)),
         )
-        extents = union(
-            *(
-                self.explorer.extents(o, scenes.world, b)
-                for o, b in ((scenes.objects, scenes.boxes), (best, boxes))
-            )
-        )
+        before = self.explorer.extents(scenes.objects, scenes.world, scenes.boxes)
+        extents = union(before, self.explorer.extents(best, scenes.world, boxes))
         touching = overlap(extents[:, :, None], extents[:, None])
         rank = urge.argsort(1).argsort(1)
         winning = (urge > 0) & ~(touching & (rank[:, None] > rank[:, :, None])).any(2)
@@ -222,7 +204,7 @@ class Pilot:
             self.notes.stale[rows, lower] = self.notes.stale[rows, upper] = changed[rows] = True
         return changed
 
-    def _fit_scenes(
+    def fit_scenes(
         self, rows: Tensor, passes: tuple[polishing.Pass, ...] = polishing.NEARBY
     ) -> None:
         """Refit the worlds, the objects that share pixels, and the noise."""
@@ -284,73 +266,16 @@ class Pilot:
             scenes.present, torch.inf
         )
         slots = worth[rows].argsort(1)[row, wanted.cumsum(1)[row, index] - 1]
-        self._conjure(Spots(rows[row], slots, 1.0 - index % 2), pixels[row, index // 2])
+        self.conjure(Spots(rows[row], slots, 1.0 - index % 2), pixels[row, index // 2])
 
-    def _conjure(self, spots: Spots, pixels: Tensor) -> None:
+    def conjure(self, spots: Spots, pixels: Tensor) -> None:
         scenes, notes, at = self.scenes, self.notes, (spots.rows, spots.slots)
         best = self.explorer.scout(scenes, spots, pixels)
-        scenes.objects[at], scenes.boxes[at], scenes.depth[at] = (
-            best.objects,
-            best.boxes,
-            spots.depth,
-        )
+        scenes.objects[at], scenes.boxes[at] = best.objects, best.boxes
+        scenes.depth[at] = spots.depth
         scenes.depth = stacking.spaced(scenes.depth)
         notes.live[at] = notes.stale[at] = best.score > -torch.inf
         notes.zoom[at], notes.evidence[at] = _COARSE, -torch.inf
-
-    def _shake(self, rows: Tensor) -> Tensor:
-        """Where a misfit remains, rebuild that part of the scene in several ways and keep the
-        best. Returns the scenes that gained."""
-        troubled = self.trouble[rows, :, 0].isfinite()
-        # Misfits everywhere are the program's, and no search would mend them.
-        troubled &= (troubled.sum(1) <= 8 + self.scenes.count[rows] // 4)[:, None]
-        row, index = troubled[:, :_SHAKEN_PEAKS].nonzero(as_tuple=True)
-        if not len(row):
-            return row
-        origin, pixels = rows[row].repeat(2), self.trouble[rows[row], index].repeat(2, 1)
-        scenes, notes, side = self.scenes[origin], self.notes[origin], self.explorer.traits.side
-        focus = torch.cat([pixels - side / 2, pixels + side / 2], 1)
-        extents = self.explorer.extents(scenes.objects, scenes.world, scenes.boxes)
-        near = overlap(extents, focus[:, None]) & scenes.present
-        focus = enclose(
-            torch.cat([extents, focus[:, None]], 1), functional.pad(near, (0, 1), value=True)
-        )
-        # Half the trials clear the place. The others force one more object into it.
-        cleared = near & (torch.arange(len(origin), device=row.device) < len(row))[:, None]
-        scenes.present &= ~cleared
-        notes.live &= ~cleared
-        notes.stale = near & ~cleared
-        trial = Pilot(self.explorer, scenes, notes, self.found[origin], focus)
-        crowded = (scenes.count >= self.prior.slots) | (trial.everyone < len(row))
-        forced = (~crowded).nonzero()[:, 0]
-        if len(forced):
-            slots = (notes.live.byte() + scenes.present)[forced].argmin(1)
-            trial._conjure(Spots(forced, slots, torch.ones_like(pixels[forced, 0])), pixels[forced])
-            scenes.present[forced, slots] = notes.live[forced, slots]
-            trial._fit_scenes(forced)
-        trial.improve()
-        gain = (trial._worth(trial.everyone) - self._worth(origin)).nan_to_num(0.0)
-        winners = torch.full_like(self.everyone, -1)
-        best = gain.new_ones(len(winners)).scatter_reduce_(0, origin, gain, "amax")
-        winners.scatter_reduce_(0, origin, trial.everyone.where(gain == best[origin], -1), "amax")
-        rows = (winners >= 0).nonzero()[:, 0]
-        for mine, theirs in (
-            (self.scenes, trial.scenes),
-            (self.notes, trial.notes),
-            (self.found, trial.found),
-        ):
-            mine[rows] = theirs[winners[rows]]  # type: ignore[assignment]
-        return rows
-
-    def _worth(self, rows: Tensor) -> Tensor:
-        """Each scene's log posterior mass, by Laplace's method, less the world's part."""
-        scenes = self.scenes[rows]
-        worth = self.scorer.score(scenes, scenes.image) + self.prior.log_set_counts[scenes.count]
-        if self.prior.interaction:
-            worth = worth + self.prior.interaction.total(
-                scenes.objects, scenes.present, scenes.depth
-            )
-        return worth + self.found.cost[rows].where(scenes.present, 0.0).sum(1)
 
 
 def _widened(pixels: Tensor, size: int) -> Tensor:

@@ -14,15 +14,16 @@ from inference.scenes.exploring import Explorer
 from inference.scenes.freezing import freeze
 from inference.scenes.moves import Mover
 from inference.scenes.observations import Observation
-from inference.scenes.pilot import Pilot
 from inference.scenes.posterior import ScenePosterior, collect
 from inference.scenes.proposal import Particles, Proposal
 from inference.scenes.scoring import Scorer
+from inference.scenes.searching import search
 from inference.scenes.splitting import split_or_merge
 from inference.scenes.traits import traits_of
 from inference.tempering import Tempering
 
 _MOST_STAGES = 40
+_MOST_FRUGAL_STAGES = 8
 _MOST_COSTLY_STAGES = 12  # where every move redraws whole frames
 _SPARE_SLOTS = 6
 
@@ -34,6 +35,8 @@ class SceneTempering(Tempering):
         self.traits, self.boxed = traits_of(self.scorer), False
         self.particles, self.start = proposal.sample(plan.runs * plan.particles)
         self.max_stages = _MOST_STAGES if self.scorer.exact else _MOST_COSTLY_STAGES
+        if polishing.applies(self.scorer):
+            self.max_stages = _MOST_FRUGAL_STAGES
 
     def initial_log_weights(self) -> Tensor:
         return self.start.view(self.plan.shape)
@@ -97,6 +100,19 @@ class SceneTempering(Tempering):
         if stage % 4 == 0:
             mover.roam()
 
+    def diversify(self, log_weights: Tensor) -> None:
+        """Frugal stages leave copies among few particles, so these move on at the posterior."""
+        alive = (log_weights.flatten() > -torch.inf).nonzero()[:, 0]
+        with self.moving(alive) as mover:
+            for _ in range(2 * self.scorer.prior.has_world):
+                mover.step_world(walk=False)
+        hidden = alive[self.proposal.hidden[self.particles.image[alive]]]
+        if len(hidden):
+            with self.moving(hidden) as mover:
+                for _ in range(6):
+                    mover.roam()
+                    mover.redraw()
+
     def settle_counts(self, log_weights: Tensor) -> None:
         """Where an object could hide in noise or in another's light, keep moving at the posterior.
 
@@ -124,9 +140,11 @@ def sample(
     plan: Plan,
     schedule: Sequence[float] | None = None,
 ) -> list[ScenePosterior]:
-    stages = SceneTempering(freeze(Pilot.run(Explorer(scorer), guide)), plan, schedule)
+    stages = SceneTempering(freeze(search(Explorer(scorer), guide)), plan, schedule)
     outcome = engine.run(stages, plan)
     stages.settle_counts(outcome.log_weights)
+    if polishing.applies(scorer):
+        stages.diversify(outcome.log_weights)
     starts = range(0, plan.populations, plan.runs)
     warnings = [stages.warnings(slice(start, start + plan.runs)) for start in starts]
     scenes = stages.particles.plain()

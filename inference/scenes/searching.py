@@ -1,0 +1,109 @@
+"""The pilot's whole search: improve a first guess, then shake it wherever it may be stuck."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from guides.guide import Guide
+from inference.scenes import polishing
+from inference.scenes.appraisal import Spots
+from inference.scenes.exploring import Explorer
+from inference.scenes.pilot import Pilot
+from inference.scenes.scoring import enclose, overlap
+from inference.scenes.seeding import seed
+
+_SHAKES, _PLACES = 4, 3
+_SLIVER = 0.15  # of a neighbour's evidence: an object worth less may only patch that one's misfit
+_CLEAR, _FORCE, _DROP = range(3)
+
+
+def search(explorer: Explorer, guide: Guide | None) -> Pilot:
+    scorer = explorer.scorer
+    with scorer.softened(polishing.search_softness(scorer)):
+        pilot = Pilot.start(explorer, *seed(explorer, guide))
+        pilot.improve()
+        rows = pilot.everyone
+        for _ in range(0 if explorer.approximate else _SHAKES):
+            rows = _shake(pilot, rows)
+            if not len(rows):
+                break
+            pilot.fit_scenes(rows)
+            pilot.tried[rows] = torch.inf
+            pilot.improve(rows)
+        pilot.conclude()
+    for row in range(len(pilot.scenes) if polishing.applies(scorer) else 0):
+        here = slice(row, row + 1)
+        pilot.scenes[here], pilot.polished[row] = polishing.finish(explorer, pilot.scenes[here])
+    return pilot
+
+
+def _plan(pilot: Pilot, rows: Tensor, extents: Tensor) -> tuple[Tensor, ...]:
+    """Each trial's scene, kind, pixel and the slot that it drops."""
+    scenes, evidence = pilot.scenes[rows], pilot.notes.evidence[rows]
+    troubled = pilot.trouble[rows, :, 0].isfinite()
+    # Misfits everywhere are the program's, and no search would mend them.
+    mendable = (troubled.sum(1) <= 8 + scenes.count // 4)[:, None]
+    row, peak = (troubled & mendable)[:, :_PLACES].nonzero(as_tuple=True)
+    pixels = pilot.trouble[rows[row], peak]
+
+    touching = overlap(extents[rows, :, None], extents[rows, None]) & scenes.present[:, None]
+    slivers = (touching & (evidence[:, :, None] < _SLIVER * evidence[:, None].clamp(min=0))).any(2)
+    slivers &= scenes.present & mendable & (not pilot.explorer.traits.smooth) & (evidence > 0)
+    owner, slot = (slivers & (slivers.cumsum(1) <= _PLACES)).nonzero(as_tuple=True)
+    centres = extents[rows[owner], slot].view(-1, 2, 2).float().mean(1)
+    kinds = [torch.full_like(each, kind) for kind, each in enumerate((row, row, owner))]
+    return (
+        rows[torch.cat([row, row, owner])],
+        torch.cat(kinds),
+        torch.cat([pixels, pixels, centres]),
+        torch.cat([row * 0, row * 0, slot]),
+    )
+
+
+def _shake(pilot: Pilot, rows: Tensor) -> Tensor:
+    """Rebuild parts of these scenes, and keep each one's best trial. Returns those that gained.
+
+    A trial clears a misfit's place, forces one more object into it, or drops a sliver.
+    """
+    explorer = pilot.explorer
+    extents = explorer.extents(pilot.scenes.objects, pilot.scenes.world, pilot.scenes.boxes)
+    origin, kind, pixels, dropped = _plan(pilot, rows, extents)
+    if not len(origin):
+        return origin
+    scenes, notes, extents = pilot.scenes[origin], pilot.notes[origin], extents[origin]
+    spot = torch.cat([pixels - explorer.traits.side / 2, pixels + explorer.traits.side / 2], 1)
+    near = overlap(extents, spot[:, None]) & scenes.present
+    focus = enclose(
+        torch.cat([extents, spot[:, None]], 1), functional.pad(near, (0, 1), value=True)
+    )
+    sliver = functional.one_hot(dropped, near.shape[1]).bool() & (kind == _DROP)[:, None]
+    cleared = (near & (kind == _CLEAR)[:, None]) | sliver
+    scenes.present &= ~cleared
+    notes.live &= ~cleared
+    notes.stale, notes.zoom = near & ~cleared, notes.zoom + explorer.traits.rough
+    trial = Pilot(explorer, scenes, notes, pilot.found[origin], focus)
+    forced = ((kind == _FORCE) & (scenes.count < pilot.prior.slots)).nonzero()[:, 0]
+    if len(forced):
+        slots = (notes.live.byte() + scenes.present)[forced].argmin(1)
+        trial.conjure(Spots(forced, slots, torch.ones_like(pixels[forced, 0])), pixels[forced])
+        scenes.present[forced, slots] = notes.live[forced, slots]
+        trial.fit_scenes(forced)
+    trial.improve()
+
+    gain = (_worth(trial, trial.everyone) - _worth(pilot, origin)).nan_to_num(0.0)
+    best = gain.new_ones(len(pilot.scenes)).scatter_reduce_(0, origin, gain, "amax")
+    winners = torch.full_like(pilot.everyone, -1)
+    winners.scatter_reduce_(0, origin, trial.everyone.where(gain == best[origin], -1), "amax")
+    rows = (winners >= 0).nonzero()[:, 0]
+    for name in ("scenes", "notes", "found"):
+        getattr(pilot, name)[rows] = getattr(trial, name)[winners[rows]]
+    return rows
+
+
+def _worth(pilot: Pilot, rows: Tensor) -> Tensor:
+    """Each scene's log posterior mass, by Laplace's method, less the world's part."""
+    scenes, prior = pilot.scenes[rows], pilot.prior
+    worth = pilot.scorer.score(scenes, scenes.image) + prior.log_set_counts[scenes.count]
+    if prior.interaction:
+        worth = worth + prior.interaction.total(scenes.objects, scenes.present, scenes.depth)
+    return worth + pilot.found.cost[rows].where(scenes.present, 0.0).sum(1)
