@@ -81,7 +81,8 @@ def report(name, results, truths):
         f"{name}: {len(truths)} images, {sum(map(len, truths))} objects",
         "  AP at " + ", ".join(f"{limit}: {value:.1f}" for limit, value in precision.items()),
         f"  wholly right {right}, fit {sum(column['fits'])}, converged {sum(column['converged'])}",
-        f"  position: RMS error {np.sqrt(np.mean(errors**2)):.4f}, RMS sd {np.sqrt(np.mean(sds**2)):.4f}; "
+        f"  position: RMS error {np.sqrt(np.mean(errors**2)):.4f}, "
+        f"RMS sd {np.sqrt(np.mean(sds**2)):.4f}; "
         + ", ".join(f"{level}% intervals cover {share:.1%}" for level, share in covered.items()),
         f"  seconds an image: mean {np.mean(column['wall']):.2f}, most {max(column['wall']):.2f}, "
         f"CPU {np.mean(column['cpu']):.2f}, on {torch.get_num_threads()} threads",

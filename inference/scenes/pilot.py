@@ -81,6 +81,8 @@ class Pilot:
         pilot = Pilot(explorer, scenes, Notes(live, live.clone(), zoom, evidence), found)
         pilot._fit_noise(pilot.everyone)
         pilot.fit_scenes(pilot.everyone, polishing.FROM_AFAR)
+        if polishing.applies(pilot.scorer):
+            pilot.effort *= ~polishing.hopeless(pilot.scorer, pilot.view)
         return pilot
 
     def conclude(self) -> None:

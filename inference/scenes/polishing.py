@@ -23,6 +23,7 @@ _MOST_VALUES = 2**26  # in a Jacobian
 _WORLD_STEP = 0.2  # of a world site's spread, before the zoom
 _STEPS = 4  # for each Jacobian
 _SEARCH_SOFTNESS = 3.0
+_HOPELESS = 8.0  # noise scales
 _DETOURS = 5
 _SMALL = 0.3  # nats
 _MOST_FINISHES = 3
@@ -62,8 +63,18 @@ def applies(scorer: Scorer) -> bool:
 def search_softness(scorer: Scorer) -> float:
     """Labels are compared before poses are exact, so a search allows for more of the renderer's
     error than the likelihood does. Noise that is real, or inferred, is left as it is."""
-    approximate = scorer.likelihood.tolerance > 0 and scorer.ladder.rungs == 1
-    return _SEARCH_SOFTNESS if approximate and applies(scorer) else 1.0
+    return _SEARCH_SOFTNESS if _stands_for_error(scorer) else 1.0
+
+
+def _stands_for_error(scorer: Scorer) -> bool:
+    return scorer.likelihood.tolerance > 0 and scorer.ladder.rungs == 1 and applies(scorer)
+
+
+def hopeless(scorer: Scorer, view: View) -> Tensor:
+    """``[B]``: whether most of a fitted frame is still so far off that no object would help."""
+    far = view.masked((view.observed - view.mean).abs()) > _HOPELESS * scorer.ladder.lowest
+    seen = view.masked(torch.ones_like(view.mean)).sum((1, 2, 3))
+    return (2 * far.sum((1, 2, 3)) > seen) & _stands_for_error(scorer)
 
 
 @dataclass
@@ -273,7 +284,7 @@ def finish(appraiser: Appraiser, scene: Hypotheses) -> tuple[Hypotheses, worlds.
         own = tangent.gradient(view), tangent.precision(view, 0.03 if how is _EXACTLY else 0.2)
         whole = tangent.walls.with_prior(*own)
         precision = whole.precision[0]
-        if gain < how.enough:
+        if gain < how.enough or hopeless(appraiser.scorer, view).all():
             break
     return scene, worlds.Joint(whole, tangent.slots, tangent.split, Quadratic(*own, whole.pinned))
 

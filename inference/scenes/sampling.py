@@ -140,10 +140,13 @@ def sample(
     plan: Plan,
     schedule: Sequence[float] | None = None,
 ) -> list[ScenePosterior]:
-    stages = SceneTempering(freeze(search(Explorer(scorer), guide)), plan, schedule)
+    pilot = search(Explorer(scorer), guide)
+    stages, frugal = SceneTempering(freeze(pilot), plan, schedule), polishing.applies(scorer)
+    if frugal and polishing.hopeless(scorer, pilot.view).all():  # nothing to be exact about
+        stages.max_stages, frugal = 1, False
     outcome = engine.run(stages, plan)
     stages.settle_counts(outcome.log_weights)
-    if polishing.applies(scorer):
+    if frugal:
         stages.diversify(outcome.log_weights)
     starts = range(0, plan.populations, plan.runs)
     warnings = [stages.warnings(slice(start, start + plan.runs)) for start in starts]
