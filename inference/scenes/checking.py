@@ -25,6 +25,7 @@ from programs.scene import Scene
 #: The most that the check rejects of images that the program itself made.
 FALSE_ALARMS = 0.01
 SIDES = (1, 3, 7, 15)
+_OUTLANDISH = 100.0  # nats by which a world may be less likely than any draw from its prior
 # Compression and resizing shift flat colours a little, and bright ones more, and correlate noise.
 _SHIFT, _TINT, _CORRELATION = 0.03, 0.08, 2.0
 # They also smear edges, ring across a JPEG's block, and bleed colour across two. Each is a share of
@@ -53,6 +54,9 @@ def worst_misfit(
 ) -> Misfit | None:
     """Check one particle, whose rendering is ``mean``. ``None`` means that it passes."""
     gap, given = residual(observation, mean), scene.given(particle, observation.step)
+    if (excess := _outlandishness(scene, particle)) > _OUTLANDISH:
+        centre = observation.letterbox.to_source([size / 2 for size in gap.shape[:0:-1]])
+        return Misfit(centre, max(gap.shape[1:]), float(gap.mean()), math.sqrt(2 * excess))
     ladder = scene.ladder(observation.step)
     # Rounding is never a misfit. Floats are given the rounding that their noise's floor stands for.
     rounding = observation.step / 2 or (ladder.rungs > 1) * ladder.lowest * math.sqrt(3)
@@ -94,6 +98,16 @@ def worst_misfit(
             centre = observation.letterbox.to_source([x + side / 2, y + side / 2])
             worst = Misfit(centre, side, float(gaps[channel, y, x] / areas[0, y, x]), score)
     return worst
+
+
+def _outlandishness(scene: Scene, particle: Scenes) -> float:
+    """By how many nats the world is less likely than any of many draws from its prior. A world
+    with no bounds can explain a blank image, by putting its lamps where they never are."""
+    prior = scene.prior(particle.world.device)
+    if not prior.has_world:
+        return 0.0
+    log_priors = prior.world.run(torch.cat([particle.world, prior.survey_worlds])).log_prior
+    return float(log_priors[1:].min() - log_priors[0])
 
 
 def _integral(planes: Tensor) -> Tensor:

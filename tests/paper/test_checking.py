@@ -11,10 +11,13 @@ from PIL import Image, ImageDraw
 
 import programs
 import renderers
+from inference.scenes.checking import worst_misfit
+from inference.scenes.observations import observe
 from inference.scenes.residuals import noise_profile
 from inference.scenes.scoring import Scorer
 from programs import shapes
 from renderers.reading import to_image
+from tests.paper import tiny
 from tests.paper.made import posterior_of, scenes_of
 
 TRUTH = [
@@ -112,3 +115,16 @@ def test_false_alarms_are_rare_and_twice_the_light_is_not_missed(likelihood):
     fits = [posterior_of(scene, [one], image=image).fits for image in images]
     assert sum(fits[:-1]) >= 194  # at 1%, more than six alarms have probability 0.004
     assert not fits[-1]
+
+
+@pytest.mark.parametrize(("sky", "fits"), [(0.23, True), (0.9, False)])
+def test_an_image_that_only_an_absurd_world_explains_does_not_fit(sky, fits):
+    scene = programs.Scene(
+        tiny.block,
+        renderers.Sprites(tiny.draw, (6, 3), lambda world: world.sky, mode="L"),
+        max_objects=1,
+        world=lambda: pyro.sample("sky", dist.Normal(0.2, 0.02)),
+    )
+    particle = scenes_of([[]], 3).replace(world=torch.tensor([[sky]]))
+    frame = scene.render(particle)[0]
+    assert (worst_misfit(scene, observe(scene, frame), particle, frame) is None) == fits
