@@ -41,7 +41,7 @@ def draw_slots(observer, world, path):
             axis.set_title(f"agency {agency[index]:.2f}", fontsize=9)
     for axis in rows.flat:
         axis.axis("off")
-    figure.savefig(path, dpi=100)
+    figure.savefig(path, dpi=100, bbox_inches="tight")
 
 
 def summary(runs):

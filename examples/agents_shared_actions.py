@@ -2,7 +2,8 @@
 
 The features are the last hidden layer of the policy, averaged over the goal's posterior. Equation 6
 correlates two agents' features given an action, without saying how their samples are paired. We
-pair the frames in which both take that action at once. The control shuffles one side of each pair.
+pair the frames in which both take that action at once. One control shuffles one side of the pairs.
+The other shuffles only among frames with the same number, since such frames share the clock.
 """
 
 import json
@@ -22,8 +23,8 @@ NAMES, AGENTS = WORLDS["mpe"].actions, range(3)
 
 
 def observe(observer, episodes):
-    """Features ``[frames, agents, size]``, from just before each action shows, and the actions."""
-    hidden, features, actions = [], [], []
+    """Features ``[frames, agents, size]`` from just before each action shows; actions; times."""
+    hidden, features, actions, times = [], [], [], []
     layer = observer.model.pursuit.policy[-2]
     layer.register_forward_hook(lambda module, inputs, output: hidden.append(output))
     for episode in Demonstrations("mpe", "novel").episodes(episodes, "shared actions"):
@@ -36,15 +37,20 @@ def observe(observer, episodes):
         by_goal = hidden.pop().view(*passage.goals.shape, -1)
         features.append((passage.goals[..., None] * by_goal).sum(2)[rows, 1:].transpose(0, 1))
         actions.append(torch.tensor(episode["actions"]))
-    return torch.cat(features), torch.cat(actions)
+        times.append(torch.arange(len(actions[-1])))
+    return torch.cat(features), torch.cat(actions), torch.cat(times)
 
 
-def shared_score(features, actions, action, shuffle):
-    """Equation 7: each feature's absolute correlation, averaged over the pairs of agents."""
+def shared_score(features, actions, action, groups):
+    """Equation 7: each feature's absolute correlation, averaged over the pairs of agents.
+
+    Frames in one of ``groups`` are paired at random.
+    """
     correlations = []
     for pair in combinations(AGENTS, 2):
-        one, other = features[(actions[:, pair] == action).all(1)][:, pair].unbind(1)
-        other = other[torch.randperm(len(other))] if shuffle else other
+        both = (actions[:, pair] == action).all(1)
+        orders = ((groups[both] + torch.rand(int(both.sum())) / 2).argsort() for _ in pair)
+        one, other = (features[both, agent][order] for agent, order in zip(pair, orders))
         correlations.append(torch.cosine_similarity(one - one.mean(0), other - other.mean(0), 0))
     return torch.stack(correlations).nan_to_num().abs().mean(0)
 
@@ -61,12 +67,11 @@ def transfer(features, actions, shuffle):
 
 def draw(features, actions, results, path):
     figure, (left, right) = plt.subplots(1, 2, figsize=(9, 3), layout="constrained")
-    for offset, name in ((-0.2, "paired"), (0.2, "shuffled")):
-        heights = results[name]["best feature's score"].values()
-        left.bar(torch.arange(len(NAMES)) + offset, heights, 0.4, label=name)
+    for offset, (name, scores) in enumerate(results["best feature's score"].items(), -1):
+        left.bar(torch.arange(len(NAMES)) + offset / 4, scores.values(), 0.25, label=name)
     left.axhline(0.85, color="grey", linestyle="--", label="the paper's best")
-    left.set(xticks=range(5), xticklabels=NAMES, ylim=(0, 1), title="Best shared action score")
-    left.legend(loc="center right", fontsize=8)
+    left.set(xticks=range(5), xticklabels=NAMES, ylim=(0, 1.2), title="Best shared action score")
+    left.legend(loc="upper left", ncols=2, fontsize=8)
     standard = (features - features.mean((0, 1))) / features.std((0, 1))
     means = torch.stack([standard[actions[:, i] == a, i].mean(0) for a in range(5) for i in AGENTS])
     order = means.nan_to_num().view(5, 3, -1).mean(1).argmax(0).argsort()
@@ -79,16 +84,22 @@ def draw(features, actions, results, path):
 if __name__ == "__main__":
     options = parse(__doc__)
     torch.manual_seed(0)
-    features, actions = observe(agents.load("mpe"), 6 if options.quick else 205)
+    features, actions, times = observe(agents.load("mpe"), 6 if options.quick else 205)
+    pairings = {
+        "paired": torch.arange(len(times)),
+        "same frame number": times,
+        "shuffled": 0 * times,
+    }
     results = {
-        name: {
-            "best feature's score": {
-                label: round(float(shared_score(features, actions, action, shuffle).max()), 2)
+        "best feature's score": {
+            name: {
+                label: round(float(shared_score(features, actions, action, groups).max()), 2)
                 for action, label in enumerate(NAMES)
-            },
-            "probe on another agent, %": transfer(features, actions, shuffle),
-        }
-        for name, shuffle in (("paired", False), ("shuffled", True))
+            }
+            for name, groups in pairings.items()
+        },
+        "probe on another agent, %": transfer(features, actions, False),
+        "with shuffled labels, %": transfer(features, actions, True),
     }
     print(json.dumps(results, indent=1))
     (options.out / "shared-actions.json").write_text(json.dumps(results, indent=1))

@@ -244,12 +244,13 @@ def _read_movie(path: Path) -> Iterator[Frame]:
                 raise ValueError("it has no video stream")
             stream = container.streams.video[0]
             _check_size(stream.height, stream.width)
+            converter = av.video.reformatter.VideoReformatter()  # costly to set up for each frame
             for packet in container.demux(stream):
                 if packet.is_corrupt:
                     raise OSError("a packet is incomplete")
                 for frame in packet.decode():
-                    pixels = np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
-                    yield np.ascontiguousarray(pixels)
+                    pixels = converter.reformat(frame, format="rgb24").to_ndarray()
+                    yield np.ascontiguousarray(np.rot90(pixels, round(frame.rotation / 90)))
     except av.FFmpegError as error:
         raise OSError(error.strerror) from error
 

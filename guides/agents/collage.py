@@ -190,6 +190,8 @@ def compose(blob: Blob, sprites: list[Sprite], earlier: list[Piece]) -> Collage:
         return collage
     sprites = _plausible(blob, sprites)
     collage = collage.reconsidered(sprites)
+    if collage.matches(SIMILAR) and collage.overlap < 0.9:  # something faint is left over
+        collage = collage.completed(sprites)
     if not collage.matches(SIMILAR):
         afresh = Collage(blob, []).completed(sprites).reconsidered(sprites).completed(sprites)
         collage = min(collage, afresh, key=lambda each: each.cost)

@@ -7,7 +7,7 @@ from torch import nn
 
 from guides.agents import kernels
 from guides.agents.collage import Collage, compose
-from guides.agents.sprites import LARGEST, SAME, SIMILAR, Blob, Piece
+from guides.agents.sprites import LARGEST, SAME, SIMILAR, Blob, Piece, Sprite
 from guides.agents.stage import MOST_SPRITES, Stage
 from programs.agents.picture import Stills
 from programs.agents.tracks import MOST_ENTITIES
@@ -30,6 +30,10 @@ class Detector:
         self.sprites = [s for n, s in enumerate(recent) if n < MOST_SPRITES // 2 or s.kind]
         return pieces
 
+    @property
+    def originals(self) -> list[Sprite]:
+        return list(dict.fromkeys(sprite.original or sprite for sprite in self.sprites))
+
     def _unchanged(self, blob: Blob) -> tuple[Blob, list[Piece]] | None:
         for old, pieces in self.earlier:
             placed = (old.left, old.top, old.mask.shape) == (blob.left, blob.top, blob.mask.shape)
@@ -38,12 +42,17 @@ class Detector:
         return None
 
     def _explained(self, blob: Blob) -> list[Piece]:
-        nearest, worst = blob.closest(self.sprites)
+        nearest, worst = blob.closest(self.sprites, new=4)
+        # A faint neighbour adds little to the residual, so it is looked for whenever area is added.
+        original = nearest and (nearest.original or nearest)
+        grown = original is None or blob.whole.sprite.area > 1.1 * original.area
+        similar = not grown and worst < blob.tolerance(SIMILAR)
         if nearest is not None and worst < blob.tolerance(SAME):
             pieces = [blob.whole._replace(sprite=nearest)]
         elif behind := self._behind_walls(blob):
             blob, pieces = behind.blob, behind.pieces
-        elif nearest is not None and worst < blob.tolerance(SIMILAR):
+        elif similar:
+            blob.whole.sprite.original = original
             pieces = self._new(blob)
         else:
             pieces = self._several(blob) or self._new(blob)
@@ -53,13 +62,13 @@ class Detector:
         wider = self.stage.behind_walls(blob)
         if wider is None:
             return None
-        collage = compose(wider, self.sprites, self._nearby(wider))
+        collage = compose(wider, self.originals, self._nearby(wider))
         return collage if collage.matches(SIMILAR) and collage.overlap > 1.1 else None
 
     def _several(self, blob: Blob) -> list[Piece]:
         """The blob as more than one entity, or as part of one; nothing if that is far-fetched."""
         nearby = self._nearby(blob)
-        collage = compose(blob, self.sprites, nearby)
+        collage = compose(blob, self.originals, nearby)
         count = len(collage.pieces)
         # A heap of sprites can imitate anything, so one needs a close fit or a history.
         credible = count > (not blob.clipped) and (collage.overlap < 1.25 or count <= len(nearby))
@@ -78,7 +87,7 @@ class Detector:
         """The last frame's pieces that were in the blob's window or at its edge."""
         height, width = blob.mask.shape
         return [
-            piece.shifted(-blob.left, -blob.top)
+            Piece(piece.sprite.original or piece.sprite, piece.x - blob.left, piece.y - blob.top)
             for _, pieces in self.earlier
             for piece in pieces
             if abs(piece.x - blob.left - width / 2) < width / 2 + 2 * piece.sprite.extent[0]

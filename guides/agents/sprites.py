@@ -25,6 +25,8 @@ class Sprite:
 
     pixels: Pixels  #: ``[height, width, 4]``, premultiplied
     kind: int = 0
+    #: The sprite that this one is a slight variant of. Variants of variants would drift.
+    original: "Sprite | None" = None
 
     def __post_init__(self) -> None:
         self.area, self.x, self.y, xx, yy, *self.colour = kernels.moments(self.pixels)
@@ -93,10 +95,16 @@ class Blob:
         sprite = Sprite(pixels)
         return Piece(sprite, left + sprite.x, top + sprite.y)
 
-    def closest(self, sprites: list[Sprite]) -> tuple[Sprite | None, float]:
-        """The sprite most like the whole blob, and the worst residual that it leaves."""
+    def closest(self, sprites: list[Sprite], new: int = -1) -> tuple[Sprite | None, float]:
+        """The sprite most like the whole blob, and the worst residual that it leaves.
+
+        Of those with no kind, only the first ``new`` candidates are tried: noise makes many.
+        """
         (own, x, y), best, least = self.whole, None, np.inf
-        for sprite in filter(own.resembles, sprites):
+        for sprite in sprites:
+            if not (new or sprite.kind) or not own.resembles(sprite):
+                continue
+            new -= not sprite.kind
             left = kernels.residual(
                 self.target, self.backdrop, self.clear, sprite.pixels, x - sprite.x, y - sprite.y
             )

@@ -9,7 +9,7 @@ from PIL import GifImagePlugin, Image, ImageDraw, ImageFont
 from guides.storage import atomic
 from renderers.video import Clip, Frame
 
-SIDE = 320
+SIDE = 240
 _TAIL = 10
 _PICTURE_COLOURS = 252
 _AGENT, _PASSIVE, _INK, _PAPER = range(_PICTURE_COLOURS, 256)
