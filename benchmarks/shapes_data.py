@@ -22,7 +22,7 @@ def paint(objects, mode="RGB"):
 
 
 def simulate(rng, count, overlap=0.0, crowd=0.0):
-    """No object shares more than ``overlap`` of its pixels. ``crowd`` of them are put by another."""
+    """No object shares more than ``overlap`` of its pixels. ``crowd`` are put beside another."""
     objects, masks = [], np.zeros((0, 128, 128), bool)
     while len(objects) < count:
         size = str(rng.choice(list(HALF)))

@@ -202,7 +202,7 @@ class Explorer(Appraiser):
                 tried = self.appraise(scenes, own, candidates)
             best = tried.pick(tried.score.argmax(1))
             gain = best.score - now.score[active]
-            # A tie moves too, as the finite differences of a rough renderer may see more from there.
+            # A tie moves too: finite differences of a rough renderer may see more from there.
             now[active], gain = best.where(gain >= 0, now[active]), gain.clamp(min=0)
             coarse = zoom[active] > 1
             stalled = gain < 0.1 + best.score.abs() * torch.where(coarse, 0.03, fine)

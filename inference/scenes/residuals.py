@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from inference.scenes.scoring import Scorer, View
 from inference.scenes.traits import Traits
-from programs.likelihoods import Scatter, side_and_value
+from programs.likelihoods import Gaussian, Poisson, Scatter, side_and_value
 
 _STRIDE = 28  # rungs between the coarse levels
 _FAINT = 60.0  # nats: an object that adds less can hide in the noise
@@ -85,13 +85,9 @@ def find_peaks(
     if not residual.abs().max() > scorer.step / 2:
         nothing = residual.new_zeros(len(residual), 0, dtype=torch.bool)
         return residual.new_zeros(len(residual), 0, 2), nothing, nothing
-    slope, weight = scorer.slopes(view)
-    # A pull that is the same everywhere is no object. Clipped pixels give one in a clean image.
-    seen = view.masked(torch.ones_like(slope[:, :1]))
-    slope = slope - seen * slope.sum((2, 3), keepdim=True) / seen.sum((2, 3), keepdim=True).clamp(
-        min=1
-    )
-    places, strengths = [], []
+    slope, weight = _pulls(scorer, view, residual)
+    places: list[Tensor] = []
+    strengths = []
     for width in (traits.side / 2.7, traits.side / 8):
         if places and width < 0.7:
             break
@@ -116,6 +112,25 @@ def find_peaks(
     strong = strength > chance + 2 * math.log(scorer.height * scorer.width) + 4
     weak = (strength > chance) & could_hide(traits, weight)[:, None]
     return pixels.take_along_dim(order[..., None], 1), strong | weak, strong
+
+
+def _pulls(scorer: Scorer, view: View, residual: Tensor) -> tuple[Tensor, Tensor]:
+    """How strongly each pixel asks for a change, and that pull's variance under the noise."""
+    slope, weight = scorer.slopes(view)
+    seen = view.masked(torch.ones_like(slope[:, :1]))
+
+    def mean(values: Tensor) -> Tensor:
+        return seen * values.sum((2, 3), keepdim=True) / seen.sum((2, 3), keepdim=True).clamp(min=1)
+
+    approximate = scorer.windowed is not None and not scorer.exact
+    if not (approximate or isinstance(scorer.likelihood, Gaussian | Poisson)):
+        # A heavy tail takes a missing object for outliers, and hardly pulls at all.
+        scale = mean(weight).clamp(min=1e-20).rsqrt()
+        clipped = residual.clamp(-4 * scale, 4 * scale)
+        weight = seen / mean(clipped.square()).maximum(scale.square())
+        slope = clipped * weight
+    # A pull that is the same everywhere is no object. Clipped pixels give one in a clean image.
+    return slope - mean(slope), weight
 
 
 def _kernels(size: int, stride: int, width: float, like: Tensor) -> Tensor:

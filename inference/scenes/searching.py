@@ -47,7 +47,9 @@ def _plan(pilot: Pilot, rows: Tensor, extents: Tensor) -> tuple[Tensor, ...]:
     pixels = pilot.trouble[rows[row], peak]
 
     touching = overlap(extents[rows, :, None], extents[rows, None]) & scenes.present[:, None]
-    slivers = (touching & (evidence[:, :, None] < _SLIVER * evidence[:, None].clamp(min=0))).any(2)
+    # An object of any size may be two that abut, where sizes are free.
+    share = 1.0 if pilot.explorer.traits.rough else _SLIVER
+    slivers = (touching & (evidence[:, :, None] < share * evidence[:, None].clamp(min=0))).any(2)
     slivers &= scenes.present & mendable & (not pilot.explorer.traits.smooth) & (evidence > 0)
     owner, slot = (slivers & (slivers.cumsum(1) <= _PLACES)).nonzero(as_tuple=True)
     centres = extents[rows[owner], slot].view(-1, 2, 2).float().mean(1)
@@ -80,7 +82,7 @@ def _shake(pilot: Pilot, rows: Tensor) -> Tensor:
     cleared = (near & (kind == _CLEAR)[:, None]) | sliver
     scenes.present &= ~cleared
     notes.live &= ~cleared
-    notes.stale, notes.zoom = near & ~cleared, notes.zoom + explorer.traits.rough
+    notes.stale, notes.zoom = near & ~cleared, notes.zoom + 3 * explorer.traits.rough
     trial = Pilot(explorer, scenes, notes, pilot.found[origin], focus)
     forced = ((kind == _FORCE) & (scenes.count < pilot.prior.slots)).nonzero()[:, 0]
     if len(forced):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from inference.scenes.moves import Mover
+from inference.scenes.proposal import Particles
 from programs.batch import take
 
 
@@ -20,19 +21,22 @@ def split_or_merge(mover: Mover) -> None:
     scale = mover.traits.side / 2.5 * 10 ** torch.empty_like(mover.beta).uniform_(-0.5, 0.3)
     splits = torch.rand_like(scale) < 0.5
 
-    def closeness(objects: Tensor, present: Tensor) -> Tensor:
-        """``[P, N * N]``: the log chance that a merge picks each ordered pair."""
-        places = objects[..., place].double()
-        logits = -(torch.cdist(places, places) / scale[:, None, None]).square() / 2
+    def closeness(particles: Particles, rows: Tensor) -> Tensor:
+        """``[R, N * N]``: the chance that a merge picks each ordered pair."""
+        present = particles.present[rows]
+        places = (particles.objects[..., place] / scale[:, None, None])[rows].float()
+        squares = sum((each[:, :, None] - each[:, None]).square_() for each in places.unbind(2))
         pairs = present[:, :, None] & present[:, None]
         pairs.diagonal(dim1=1, dim2=2).fill_(False)
-        return logits.masked_fill(~pairs, -torch.inf).flatten(1).log_softmax(1)
+        weights = (torch.as_tensor(squares).clamp_(max=100).mul_(-0.5).exp_() * pairs).flatten(1)
+        return weights / weights.sum(1, keepdim=True)
 
-    merging = closeness(old.objects, old.present)
-    pair = (merging - torch.empty_like(merging).exponential_().log()).argmax(1)
+    able = torch.where(splits, old.present.any(1) & ~old.present.all(1), old.count > 1)
+    rows, added, merged = (each.nonzero()[:, 0] for each in (able, able & splits, able & ~splits))
+    chances, pair = closeness(old, merged), torch.zeros_like(mover.everyone)
+    pair[merged] = torch.multinomial(chances, 1)[:, 0]
     first = mover.one_of(old.present).byte().argmax(1).where(splits, pair // slots)
     second = mover.one_of(~old.present).byte().argmax(1).where(splits, pair % slots)
-    able = torch.where(splits, old.present.any(1) & ~old.present.all(1), old.count > 1)
     a, b = take(old.objects, torch.stack([first, second], 1)).unbind(1)
 
     # For a merge, the share and the separation are those that a split would have had to draw.
@@ -55,7 +59,6 @@ def split_or_merge(mover: Mover) -> None:
         run = prior.each.run(born, old.world, "draw")
         born, log_forward = run.values, log_forward + run.log_probs[:, others].sum(1)
 
-    rows, added = able.nonzero()[:, 0], (able & splits).nonzero()[:, 0]
     changed = torch.zeros_like(old.present)
     changed[rows, first[rows]] = changed[rows, second[rows]] = True
     new.present[rows, second[rows]] = splits[rows]
@@ -64,8 +67,9 @@ def split_or_merge(mover: Mover) -> None:
     mover.proposal.fill(new, at, torch.cat([kept[rows], born[added]]), recredit=True)
 
     # Everything below is for the split's direction, and changes sign for a merge.
-    merging = closeness(new.objects, new.present).where(splits[:, None], merging)
-    log_reverse = merging.gather(1, (first * slots + second)[:, None])[:, 0]
+    pair, log_reverse = (first * slots + second)[:, None], torch.zeros_like(scale)
+    for some, table in ((merged, chances), (added, closeness(new, added))):
+        log_reverse[some] = table.gather(1, pair[some])[:, 0].double().log()
     log_forward = log_forward - old.count.minimum(new.count).log()
     slopes = light.slope(total) / (light.slope(total * share) * light.slope(total * (1 - share)))
     correction = log_reverse - log_forward + (total * slopes).abs().log()
