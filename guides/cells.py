@@ -88,4 +88,10 @@ class Cells(Backbone):
         count = max(min(int((merged > _FAINTEST).sum(1).max()), 2 * most), 1)
         presence, kept = merged.topk(count)
         summary = features.mean((1, 2))
-        return Slots(presence.clamp(max=1), chosen[rows, kept], anchors[rows, kept], modes[rows, kept], summary)
+        return Slots(
+            presence.clamp(max=1),
+            chosen[rows, kept],
+            anchors[rows, kept],
+            modes[rows, kept],
+            summary,
+        )

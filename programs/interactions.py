@@ -52,7 +52,7 @@ class Interaction:
         return values.new_zeros(len(objects)).index_add_(0, rows, values)
 
     def _weigh(self, candidates: Tensor, objects: Tensor, counted: Tensor, slot: int) -> Tensor:
-        """``[P, T]``: the potential of each of T candidates for ``slot`` with the counted others."""
+        """``[P, T]``: each candidate's potential in ``slot``, with the counted others."""
         scenes, tries = candidates.shape[:2]
         rows = torch.arange(scenes, device=objects.device).repeat_interleave(tries)
         below = torch.arange(objects.shape[1], device=objects.device).expand(len(rows), -1) < slot

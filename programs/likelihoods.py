@@ -166,7 +166,7 @@ class Gaussian(Scatter):
         return -0.5 * z * z - _LOG_ROOT_TAU
 
     def log_cdf(self, z: Tensor) -> Tensor:
-        # As torch.special.log_ndtr, from calls that vectorise. Past -10 the tail's series takes over.
+        # As torch.special.log_ndtr, from calls that vectorise. Past -10 a series takes over.
         far = z.clamp(max=-10.0)
         series = 50 - 0.5 * far * far + (1 / 100 - 1 / (far * far))
         return (torch.erfc(z.clamp(-10.0, 9.0) * -math.sqrt(0.5)) * (-5 / far)).log() + series
@@ -263,7 +263,7 @@ class Poisson(Likelihood):
 
 
 class Custom(Likelihood):
-    """A user's ``(mean, world) -> Distribution`` for one image. It sees whole frames, uncensored."""
+    """A user's ``(mean, world) -> Distribution`` for one whole, uncensored image."""
 
     local = False
     _REPLICAS = 199
@@ -274,7 +274,9 @@ class Custom(Likelihood):
 
     def distribution(self, mean: Tensor, scale: Tensor | None, world: Record | None) -> Any:
         fn = self.fn(mean, world)
-        if not isinstance(fn, torch.distributions.Distribution) or fn.shape() != mean.shape:
+        if not isinstance(fn, torch.distributions.Distribution) or (
+            fn.batch_shape + fn.event_shape != mean.shape
+        ):
             raise ValueError(
                 "the likelihood of site 'image' must be a distribution over its pixels"
             )

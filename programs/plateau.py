@@ -32,7 +32,7 @@ class Plateau(dist.TorchDistribution):
         super().__init__(self.centre.shape, validate_args=validate_args)
 
     def expand(self, batch_shape: Any, _instance: Any = None) -> "Plateau":
-        return Plateau(*(each.expand(batch_shape) for each in (self.centre, self.reach, self.edge)))
+        return Plateau(self.centre.expand(batch_shape), self.reach, self.edge)
 
     def rsample(self, sample_shape: Any = ()) -> Tensor:
         shape = 2, *self._extended_shape(torch.Size(sample_shape))

@@ -54,7 +54,7 @@ class Prior:
         self.columns = Columns.of(self.each.layout, self.survey)
         self.world_columns = Columns.of(self.world.layout, self.survey_worlds)
         self.interaction = interaction and Interaction(interaction, self.each.layout)
-        self._locate = Rowwise(lambda *sites: _pair(locate(*sites))) if locate else None
+        self._locate: Any = Rowwise(lambda *sites: _pair(locate(*sites))) if locate else None
         if getattr(locate, "batched", False):  # it takes many rows as they are, which is faster
             self._locate = locate
         if locate is None and "position" not in self.each.layout.names:

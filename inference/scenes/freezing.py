@@ -79,14 +79,17 @@ def _price(pilot: Pilot, evidence: Tensor) -> Tensor:
     """``[B, S]``: each slot's log prior odds. Where a limit on the count decided the pilot's
     scene, they are at the level that parts its objects from its ghosts."""
     present, count = pilot.scenes.present, pilot.scenes.count[:, None]
-    weakest = evidence.masked_fill(~present, torch.inf).amin(1, keepdim=True)
-    strongest = evidence.masked_fill(present, -torch.inf).amax(1, keepdim=True)
+    # A ghost may outweigh an object where the pilot has not settled, so the ranking decides.
+    ranked = evidence.nan_to_num(-torch.inf, neginf=-torch.inf).sort(1, descending=True).values
+    ranked = torch.cat([torch.full_like(ranked[:, :1], torch.inf), ranked], 1)
+    weakest, strongest = ranked.gather(1, count), ranked.gather(1, count + 1)
     price, margin = pilot.price[count - present.long()], ((weakest - strongest) / 2).clamp(max=15)
     counts = pilot.prior.log_set_counts
     fewest = (count > 0) & (counts[count - 1] == -torch.inf)
     price = price.maximum(margin - weakest).where(fewest & present, price)
     most = counts[count + 1] == -torch.inf
-    return price.minimum(-margin - strongest).where(most & ~present, price)
+    level = torch.where(evidence >= weakest, margin - weakest, -margin - strongest)
+    return price.minimum(level).where(most, price)
 
 
 def _rate(pilot: Pilot, hidden: Tensor) -> Tensor:

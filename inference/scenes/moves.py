@@ -225,13 +225,13 @@ class Mover:
         else:
             proposal.fill_worlds(new, proposal.draw_worlds(old.image))
         rows, _ = at = old.present.nonzero(as_tuple=True)
-        before, worlds = old.objects[at], (old.world[rows], new.world[rows])
+        before, ends = old.objects[at], (old.world[rows], new.world[rows])
         shifts = proposal.shifts(old.image, new.world) - proposal.shifts(old.image, old.world)  # type: ignore[operator]
-        values = chart.forward(before, worlds[0]) + take(shifts, old.source)[at]
-        after = self.prior.wrap(chart.back(values, before, worlds[1]))
+        values = chart.forward(before, ends[0]) + take(shifts, old.source)[at]
+        after = self.prior.wrap(chart.back(values, before, ends[1]))
         proposal.fill(new, at, after)
         proposal.rescore(new)
-        stretch = chart.log_jacobian(before, worlds[0]) - chart.log_jacobian(after, worlds[1])
+        stretch = chart.log_jacobian(before, ends[0]) - chart.log_jacobian(after, ends[1])
         correction = torch.zeros_like(self.beta).index_add_(0, rows, stretch)
         kept = self.judge(new, correction + (0 if walk else old.world_own - new.world_own))
         self._box(self.now, self.now.present & kept[:, None])

@@ -143,7 +143,7 @@ class Tangent:
 
     def _axes(self, precision: Tensor) -> tuple[Tensor, Tensor]:
         """The columns that pixels inform and no edge of the support is near, and one direction for
-        each column: a few standard deviations along an axis for those, and its step for the rest."""
+        each column: a few standard deviations along an axis for those, its step for the rest."""
         reach = _WIDTHS * invert(precision).diagonal().sqrt()
         versions = self.vary(torch.cat([reach[None] * 0, reach.diag(), -reach.diag()]))[0]
         room = torch.minimum(*spans(self._points(versions), self.columns))[0]
@@ -236,8 +236,8 @@ class Tangent:
     def descend(self) -> tuple[Hypotheses, float, View]:
         """Some Newton steps: the scene after them, the nats that it gained, and its frame."""
         view, best, small = self.view, None, 10 * _SMALL if self.how.side else _SMALL
-        score = self.scorer.log_likelihood(view) + self.walls.log_prior[0, 0]
-        start = score = float(score - self.walls.strain.square().sum() / 2)
+        log_prior = self.walls.log_prior[0, 0] - self.walls.strain.square().sum() / 2
+        start = score = float(self.scorer.log_likelihood(view) + log_prior)
         shift = last = torch.zeros_like(self.steps)
         for turn in range(_STEPS):
             if turn % 2 == 0:
@@ -245,9 +245,8 @@ class Tangent:
             step, hoped = self._step(self.gradient(view), precision, shift)
             if not hoped > small:
                 break
-            tries = shift + torch.stack(
-                [0.3 * step, step, 2 * step, 2 * step + last if turn else 4 * step]
-            )
+            boldest = 2 * step + last if turn else 4 * step
+            tries = shift + torch.stack([0.3 * step, step, 2 * step, boldest])
             versions, scores = self._log_prior(tries)
             views = self._view(versions)
             scores += self.scorer.log_likelihood(views)
