@@ -84,7 +84,8 @@ class SceneTempering(Tempering):
         mover.shuffle(walk=False)
         mover.exchange()
         if not self.traits.gridded:
-            mover.shuffle(walk=True)
+            for walk in (True, False, True) if self.scorer.exact else (True,):
+                mover.shuffle(walk)
         if self.scorer.exact or stage % 3 == 0:
             mover.roam()
         if self.scorer.prior.has_world and (stage % 2 or not self.scorer.exact):
