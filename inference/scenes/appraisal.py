@@ -127,20 +127,18 @@ class Appraiser:
     def appraise(
         self, scenes: Hypotheses, spots: Spots, objects: Tensor, potential: bool = True
     ) -> Tried:
-        tried, size = self.admit(objects, scenes.world[spots.rows]), objects.shape[1]
+        tried = self.admit(objects, scenes.world[spots.rows])
         if potential:
             tried.score = tried.score + self._potential(scenes, spots, tried.objects)
         rows = (tried.score > -torch.inf).any(1).nonzero()[:, 0]
         if not len(rows):
             return tried
-        # Each group starts with an empty slot, as its baseline.
-        index = torch.arange(-1, size, device=rows.device).expand(len(rows), -1)
-        padded, spots = tried[rows].pick(index), spots[rows]
-        window, present = padded.window(), (padded.score > -torch.inf) & (index >= 0)
-        around = scenes.near(spots.rows, window, spots.slots)
-        lineup = around.lineup(padded.objects, present, spots.depth[:, None], padded.boxes)
-        scores = self.scorer.compare(lineup, window)
-        return tried.replace(score=tried.score.index_add(0, rows, scores[:, 1:] - scores[:, :1]))
+        some, spots = tried[rows], spots[rows]
+        around = scenes.near(spots.rows, some.window(), spots.slots)
+        gains = self.scorer.gains(
+            around, some.objects, some.score > -torch.inf, spots.depth, some.boxes
+        )
+        return tried.replace(score=tried.score.index_add(0, rows, gains))
 
     def _potential(self, scenes: Hypotheses, spots: Spots, objects: Tensor) -> Tensor | float:
         if not self.prior.interaction:

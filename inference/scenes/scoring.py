@@ -258,6 +258,16 @@ class Scorer:
             result[rows] = self.log_likelihood(view).view(len(rows), -1)
         return result
 
+    def gains(
+        self, around: Hypotheses, objects: Tensor, possible: Tensor, depth: Tensor, boxes: Tensor
+    ) -> Tensor:
+        """``[R, T]``: what each possible one of ``objects[r]`` would add to scene r, by itself."""
+        index = torch.arange(-1, objects.shape[1], device=self.device)
+        present = possible[:, index] & (index >= 0)  # each group starts with the scene as it is
+        lineup = around.lineup(objects[:, index], present, depth[:, None], boxes[:, index])
+        scores = self.compare(lineup, enclose(boxes, possible))
+        return scores[:, 1:] - scores[:, :1]
+
     def views(
         self, lineup: Hypotheses, box: Tensor, together: bool = False
     ) -> Iterator[tuple[Tensor, View]]:

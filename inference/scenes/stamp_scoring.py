@@ -10,19 +10,30 @@ from torch import Tensor
 from torch.nn import functional
 
 from inference.scenes.observations import Observation
-from inference.scenes.scoring import Hypotheses, Scorer, overlap
+from inference.scenes.scoring import Hypotheses, Scorer, enclose, overlap
 from programs.batch import Scenes
 from programs.likelihoods import Given
 from programs.scene import Scene
 from renderers import Sprites
 from renderers.atlas import Stamps
+from renderers.windowed import crop
 
 _MOST_ENTRIES = 2**24  # 128 MB of tables
+_WORTH_A_TABLE = 16  # candidates
 
 
 def make_scorer(scene: Scene, observations: list[Observation], device: torch.device) -> Scorer:
     stamped = isinstance(scene.renderer, Sprites) and scene.world is None and scene.likelihood.local
     return (StampScorer if stamped else Scorer)(scene, observations, device)
+
+
+def _sum_runs(tables: Tensor, origin: Tensor, stamp: Tensor, stamps: Stamps) -> Tensor:
+    """What each stamp adds, with its top left corner at this flat index of the tables."""
+    runs, (height, width) = stamps.runs, tables.shape[-2:]
+    line = ((runs[..., 0] - 1).clamp(min=0) * height + runs[..., 1]) * width
+    ends = torch.stack([line + runs[..., 2], line + runs[..., 3]], 1).index_select(0, stamp)
+    ends = tables.take(ends.add_(origin[:, None, None]))
+    return (ends[:, 1] - ends[:, 0]).sum(1)
 
 
 class StampScorer(Scorer):
@@ -97,22 +108,71 @@ class StampScorer(Scorer):
         inner[..., :-side] = terms[:, 1:] - terms[:, :1]
         inner.cumsum_(-1)
 
+    def _place(self, objects: Tensor) -> tuple[Tensor, Tensor, Stamps]:
+        """Each object's stamp, and where in a table that stamp's top left corner is."""
+        stamp, pixel, stamps = self.sprites.place(self.prior.each.layout.unpack(objects), None)
+        side = stamps.pixels.shape[1]
+        return (
+            stamp,
+            (pixel + (side - side // 2)).clamp(min=0).minimum(self.frame[2:] + side),
+            stamps,
+        )
+
+    def gains(
+        self, around: Hypotheses, objects: Tensor, possible: Tensor, depth: Tensor, boxes: Tensor
+    ) -> Tensor:
+        """Many candidates for one place share a small table, which allows for what is there."""
+        if objects.shape[1] < _WORTH_A_TABLE:
+            return super().gains(around, objects, possible, depth, boxes)
+        rows, slots = around.present.nonzero(as_tuple=True)
+        stamp, corner, stamps = self._place(
+            torch.cat([objects.flatten(0, 1), around.objects[rows, slots]])
+        )
+        table = self._find_tables(stamps, around.image, around.noise)
+        count, side = possible.numel(), stamps.pixels.shape[1]
+        corners = corner[:count].view(*possible.shape, 2)
+        low, high = enclose(torch.cat([corners, corners + side], 2), possible).tensor_split(2, 1)
+        size = (high - low).amax(0)
+        width, height = size.tolist()
+        if table is None or len(table) * self._shape[0] * width * height > _MOST_ENTRIES:
+            return super().gains(around, objects, possible, depth, boxes)
+        low = low.minimum(self.frame[2:] + 2 * side - size)
+        sums = crop(self._tables, table, low, height, width + 1)
+        if len(rows):
+            # Each pixel keeps the colour painted last, and whether that lies over the candidate.
+            shift = (low[rows] - corner[count:] + size).clamp(min=0).minimum(size + side)
+            padded = functional.pad(
+                stamps.pixels[stamp[count:], None], (width, width, height, height)
+            )
+            inks = crop(
+                padded, torch.arange(len(rows), device=self.device), shift, height, width
+            ).long()
+            ranks = around.depth.argsort(1).argsort(1)[rows, slots]
+            ranks = ranks + around.depth.shape[1] * (around.depth[rows, slots] > depth[rows])
+            colours = len(stamps.colours)
+            layers = (inks + colours * ranks.view(-1, 1, 1, 1)) * (inks > 0)
+            top = inks.new_zeros(len(table), 1, height, width)
+            top.scatter_reduce_(0, rows.view(-1, 1, 1, 1).expand_as(layers), layers, "amax")
+            lifts = functional.pad(sums.diff(), (0, 0, 0, 0, 1, 0))
+            lifts = (lifts[:, 1:] - lifts.gather(1, top % colours)) * (
+                top < colours * around.depth.shape[1]
+            )
+            sums = functional.pad(lifts.cumsum(-1), (1, 0))
+        x, y = ((corners - low[:, None]) * possible[..., None]).unbind(2)
+        first = torch.arange(len(table), device=self.device)[:, None] * self._shape[0] * height
+        origin = ((first + y) * (width + 1) + x).flatten()
+        return _sum_runs(sums.contiguous(), origin, stamp[:count], stamps).view(possible.shape)
+
     def _lift(self, scenes: Scenes, image: Tensor) -> tuple[Tensor, Tensor] | None:
         """What each scene's objects add to the empty frame's log likelihood, and its table."""
         rows, slots = scenes.present.nonzero(as_tuple=True)
-        objects = self.prior.each.layout.unpack(scenes.objects[rows, slots])
-        stamp, pixel, stamps = self.sprites.place(objects, None)
+        stamp, corner, stamps = self._place(scenes.objects[rows, slots])
         table = self._find_tables(stamps, image, scenes.noise)
         if table is None:
             return None
         (_, height, width), side = self._shape, stamps.pixels.shape[1]
-        corner = (pixel + (side - side // 2)).clamp(min=0).minimum(self.frame[2:] + side)
         origin = (table[rows] * (self._shape[0] * height) + corner[:, 1]) * width + corner[:, 0]
-        sums, runs = self._tables.view(-1), stamps.runs
-        line = ((runs[..., 0] - 1).clamp(min=0) * height + runs[..., 1]) * width
-        ends = torch.stack([line + runs[..., 2], line + runs[..., 3]], 1).index_select(0, stamp)
-        ends = sums.take(ends.add_(origin[:, None, None]))
-        lifts = (ends[:, 1] - ends[:, 0]).sum(1)
+        sums, lifts = self._tables.view(-1), _sum_runs(self._tables, origin, stamp, stamps)
 
         lower, upper = self._stacked(scenes, rows, slots, stamps.boxes[stamp] + corner.repeat(1, 2))
         if len(lower):

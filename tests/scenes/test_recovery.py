@@ -113,6 +113,15 @@ def test_sprite_tables_give_the_likelihood_of_the_drawn_frame(seed):
     ]
     torch.testing.assert_close(*scores, rtol=1e-6, atol=0)
 
+    objects = scene.prior(CPU).survey[:60].view(3, 20, -1).clone()
+    objects[..., 3:] = objects[..., 3:] % 50 - 4
+    possible, depth, gains = torch.rand(3, 20) < 0.9, torch.rand(3), []
+    for scorer in (kind(scene, observations, CPU) for kind in (StampScorer, Scorer)):
+        around = scorer.hypotheses(scenes, torch.zeros(3).long())
+        boxes = scorer.boxes(objects.flatten(0, 1), scenes.world[[0] * 60]).view(3, 20, 4)
+        gains.append(scorer.gains(around, objects, possible, depth, boxes)[possible])
+    torch.testing.assert_close(*gains, rtol=1e-6, atol=1e-9 * float(scores[0].abs().max()))
+
 
 def test_a_preferred_paint_order_is_drawn_with_its_exact_weight():
     torch.manual_seed(0)
