@@ -116,6 +116,8 @@ def main():
         for particles in options.particles:
             name = f"{method}, {particles or 'default'} particles"
             settings = {"particles": particles, "runs": options.runs, "guide": options.guide}
+            if method == "importance" and particles != 1:
+                settings["calibrate"] = 0.1
             kept[name] = list(run(method, images, **settings))
             report(name, kept[name], truths)
             if options.out:

@@ -1,6 +1,8 @@
 """The pilot's variants and worlds as atoms: each with a centre, a width and a box."""
 
+import math
 from dataclasses import dataclass
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -8,7 +10,7 @@ from torch import Tensor
 from inference.scenes import widths, worlds
 from inference.scenes.appraisal import Spots, stencil
 from inference.scenes.atoms import Atoms, Chart
-from inference.scenes.exploring import relabel
+from inference.scenes.exploring import NEGLIGIBLE, relabel
 from inference.scenes.pilot import Pilot
 from programs.batch import Rows
 from programs.columns import Columns
@@ -17,6 +19,7 @@ from programs.vectorized import Vectorized
 _REACH = 12.0  # an atom's box, in standard deviations
 _WEAK = 25.0  # nats of likelihood: below this, a Gaussian is a poor picture of an object
 _FLAT = 10.0  # a stretch beyond this means that the pixels say nothing of a column
+_LABELLINGS = 256
 _HALO = 2.5
 
 
@@ -66,7 +69,37 @@ def gather(pilot: Pilot, live: Tensor, jointly: list[widths.Together]) -> Varian
         if together.covariance is not None:
             tril[own & variants.leading] = widths.factor(together.covariance)
     variants.tril = tril * stretch.masked_fill(settled & (stretch < _FLAT), 1.0)[:, None]
-    return _with_halos(variants, variants.mass - found.cost[rows, slots] < _WEAK)
+    if pilot.explorer.approximate:
+        variants = _with_labellings(pilot, variants)
+    return _with_halos(variants, variants.mass - found.cost[variants.rows, variants.slots] < _WEAK)
+
+
+def _with_labellings(pilot: Pilot, variants: Variants) -> Variants:
+    """Where a slot's labels are in doubt, every likely labelling joins it, at its best pose.
+
+    Moves would find them too, but not in the few that whole frames leave time for.
+    """
+    scenes, options = pilot.scenes, pilot.prior.columns.options
+    columns = [column for column, choices in options.items() if choices]
+    if not columns or math.prod(len(options[column] or ()) for column in columns) > _LABELLINGS:
+        return variants
+    table = variants.objects.new_tensor([*product(*(options[column] or () for column in columns))])
+    slot, parts = variants.rows * scenes.present.shape[1] + variants.slots, [variants]
+    for index in (variants.leading & (slot.bincount()[slot] > 1)).nonzero()[:, 0].tolist():
+        known = variants.objects[slot == slot[index]][:, columns]
+        fresh = table[~(table[:, None] == known).all(2).any(1)]
+        copies = variants[slot.new_full((1 + len(fresh),), index)]
+        copies.objects[1:, columns] = fresh
+        rows, slots = copies.rows[:1], copies.slots[:1]
+        spot = Spots(rows, slots, scenes.depth[rows, slots])
+        tried = pilot.explorer.appraise(scenes, spot, copies.objects[None])[0]
+        gain = (tried.score - tried.score[0]).nan_to_num(-torch.inf, 0.0)
+        copies = copies.replace(
+            objects=tried.objects, mass=copies.mass + gain, leading=~copies.leading
+        )
+        parts.append(copies[1:][gain[1:] > -NEGLIGIBLE])
+    joined = Variants.cat(parts)
+    return joined[(joined.rows * scenes.present.shape[1] + joined.slots).argsort(stable=True)]
 
 
 def _with_halos(variants: Variants, weak: Tensor) -> Variants:
