@@ -30,7 +30,7 @@ _OUTLANDISH = 100.0  # nats by which a world may be less likely than any draw fr
 _SHIFT, _TINT, _CORRELATION = 0.03, 0.08, 2.0
 # They also smear edges, ring across a JPEG's block, and bleed colour across two. Each is a share of
 # the contrast within so many pixels.
-_SMEARS = {3: 0.45, 8: 0.22, 16: 0.08}
+_SMEARS = {3: 0.45, 8: 0.22, 16: 0.14}
 
 
 @dataclass(frozen=True)
