@@ -59,12 +59,12 @@ def test_an_interrupted_recording_continues_with_the_same_episodes(tmp_path, mon
 
 
 def test_any_environment_that_renders_can_be_recorded(tmp_path):
-    from mpe2 import simple_tag_v3
+    from mpe2 import simple_tag_v4
 
     cart = gymnasium.make("minigrid:MiniGrid-Empty-5x5-v0", render_mode="rgb_array")
     for name, env, count in (
         ("one", cart, 1),
-        ("many", simple_tag_v3.env(render_mode="rgb_array"), 4),
+        ("many", simple_tag_v4.env(render_mode="rgb_array"), 4),
     ):
         (path,) = agents.record(env, tmp_path / name, episodes=1, steps=3, size=(40, 40))
         episode = np.load(path)
