@@ -44,12 +44,16 @@ class Interaction:
         values = self(other.where(above, own), own.where(above, other))
         return values.new_zeros(counted.shape).index_put_((rows, slots), values)
 
+    def table(self, objects: Tensor, present: Tensor, depth: Tensor) -> Tensor:
+        """``[P, N, N]``: U where slot i lies under slot j, and 0 elsewhere."""
+        pairs = present[:, :, None] & present[:, None] & (depth[:, :, None] < depth[:, None])
+        rows, lower, upper = at = pairs.nonzero(as_tuple=True)
+        values = self(objects[rows, lower], objects[rows, upper])
+        return values.new_zeros(pairs.shape).index_put_(at, values)
+
     def total(self, objects: Tensor, present: Tensor, depth: Tensor) -> Tensor:
         """Each scene's sum over pairs."""
-        pairs = present[:, :, None] & present[:, None] & (depth[:, :, None] < depth[:, None])
-        rows, lower, upper = pairs.nonzero(as_tuple=True)
-        values = self(objects[rows, lower], objects[rows, upper])
-        return values.new_zeros(len(objects)).index_add_(0, rows, values)
+        return self.table(objects, present, depth).sum((1, 2))
 
     def _weigh(self, candidates: Tensor, objects: Tensor, counted: Tensor, slot: int) -> Tensor:
         """``[P, T]``: each candidate's potential in ``slot``, with the counted others."""

@@ -74,8 +74,8 @@ class Mover:
     def shuffle(self, walk: bool) -> None:
         """Redraw each object from its component, or let it take a random step.
 
-        Objects that share no pixels before or after all move at once, each with its own decision.
-        Whatever couples them beyond pixels is then judged once for all: a delayed acceptance.
+        Objects that share no pixels and no potential, before or after, all move at once, each with
+        its own decision. What else couples them is then judged once for all: a delayed acceptance.
         """
         old, new, proposal = self.now, self.now.clone(), self.proposal
         chosen = old.present if self.scorer.exact else self.one_of(old.present)
@@ -93,9 +93,11 @@ class Mover:
         self._box(new, chosen)
         # Which objects move may depend on each one's old and new value only as an unordered pair.
         chosen = chosen & (new.excess > -torch.inf) & (own > -torch.inf)
-        chosen = _apart(union(old.boxes, new.boxes), chosen)
+        boxes = union(old.boxes, new.boxes)
+        linked, strain = self._interactions(new)
+        chosen = _apart(overlap(boxes[:, :, None], boxes[:, None]) | linked, chosen)
         change = torch.zeros_like(own).masked_scatter_(chosen, self._changes(new, chosen))
-        gain = self.beta[:, None] * (change + new.excess - old.excess)
+        gain = self.beta[:, None] * (change + strain + new.excess - old.excess)
         kept = chosen & accept(gain + own * walk)
         for name in Particles.BY_SLOT:
             mine = getattr(new, name)
@@ -109,6 +111,20 @@ class Mover:
         self.judge(
             new, -(gain + own).where(kept, 0.0).sum(1), kept.sum(1) / chosen.sum(1).clamp(min=1)
         )
+
+    def _interactions(self, new: Particles) -> tuple[Tensor | bool, Tensor | float]:
+        """Which slots interact, old or new; and the potential that each one's change would add."""
+        if not self.prior.interaction:
+            return False, 0.0
+        old, slots = self.now, new.present.shape[1]
+        both = (
+            torch.cat([old.objects, new.objects], 1),
+            old.present.repeat(1, 2),
+            old.depth.repeat(1, 2),
+        )
+        table = self.prior.interaction.table(*both).clamp(min=self.proposal.wall)
+        table = (table + table.mT).view(-1, 2, slots, 2, slots)
+        return table.any(3).any(1), table[:, 1, :, 0].sum(2) - table[:, 0, :, 0].sum(2)
 
     def _changes(self, new: Particles, chosen: Tensor) -> Tensor:
         """The log likelihood that each chosen slot's change would add by itself."""
@@ -252,9 +268,9 @@ def _other(values: Tensor, options: range | None) -> Tensor:
     return (values - options.start + shift) % len(options) + options.start
 
 
-def _apart(boxes: Tensor, eligible: Tensor) -> Tensor:
-    """A random subset of the eligible slots whose boxes do not overlap."""
-    touching, chosen = overlap(boxes[:, :, None], boxes[:, None]), torch.zeros_like(eligible)
+def _apart(touching: Tensor, eligible: Tensor) -> Tensor:
+    """A random subset of the eligible slots of which no two are ``touching``."""
+    chosen = torch.zeros_like(eligible)
     priority = torch.rand(eligible.shape, device=eligible.device).argsort(1)
     ahead = touching & (priority[:, None] > priority[:, :, None])
     for _ in range(2):

@@ -74,6 +74,7 @@ class Proposal:
         if self.blind_sites:
             self.atoms = self.atoms.without(self.blind, self.prior.columns)
             self.shear = None if self.shear is None else self.shear * ~self.blind[:, None]
+        self.wall = -math.inf  #: the potential of a forbidden pair
         self.any_vague = bool(self.vague.any())
         sharpness = 0.8 - self.vague[:, None]
         self.noise = (sharpness * self.noise_profile).softmax(1) * (1 - _DEFENCE)
@@ -217,9 +218,8 @@ class Proposal:
         """Work out the potentials and return the rows that are still possible. With ``score``,
         work out their likelihoods too; the others' become ``-inf``."""
         if interaction := self.prior.interaction:
-            particles.potential = interaction.total(
-                particles.objects, particles.present, particles.depth
-            )
+            table = interaction.table(particles.objects, particles.present, particles.depth)
+            particles.potential = table.clamp(min=self.wall).sum((1, 2))
         terms = particles.total(particles.excess) + particles.world_excess + particles.potential
         possible = (
             terms + self.prior.log_set_counts[particles.count] + particles.log_likelihood

@@ -26,6 +26,7 @@ _MOST_STAGES = 40
 _MOST_FRUGAL_STAGES = 8
 _MOST_COSTLY_STAGES = 12  # where every move redraws whole frames
 _SPARE_SLOTS = 6
+_WALL = -1e11  # beyond any likelihood, yet a double still holds its sum with one to 1e-4 nats
 
 
 class SceneTempering(Tempering):
@@ -34,6 +35,11 @@ class SceneTempering(Tempering):
         self.proposal, self.scorer = proposal, proposal.scorer
         self.traits, self.boxed = traits_of(self.scorer), False
         self.particles, self.start = proposal.sample(plan.runs * plan.particles)
+        allowed = (self.particles.potential > -torch.inf).view(plan.problems, -1).double().mean(1)
+        if allowed.min() < 0.25:
+            # Objects that touch make most draws forbidden. Tempering can wear down a finite wall.
+            proposal.wall = _WALL
+            self.particles, self.start = proposal.sample(plan.runs * plan.particles)
         self.max_stages = _MOST_STAGES if self.scorer.exact else _MOST_COSTLY_STAGES
         if polishing.applies(self.scorer):
             self.max_stages = _MOST_FRUGAL_STAGES

@@ -14,6 +14,7 @@ from inference.scenes.observations import Observation
 from programs.scene import Scene
 
 _FLAT = 0.03  # the contrast at which there is an edge
+_SHARED = 4.0  # errors along a strong edge are alike, so they count for still less
 _SMEAR = 0.25  # of the contrast nearby
 
 
@@ -24,7 +25,8 @@ def is_smeared(scene: Scene, observation: Observation) -> bool:
 
 def stretch(pixels: Tensor) -> Tensor:
     """``[..., 1, H, W]``: each pixel's scale, as a multiple of the noise level."""
-    return (1 + (contrast(pixels, 2) / _FLAT).square()).sqrt()
+    near = contrast(pixels, 3)
+    return (1 + (near * (1 + _SHARED * near) / _FLAT).square()).sqrt()
 
 
 def slack(pixels: Tensor) -> Tensor:

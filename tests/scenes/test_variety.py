@@ -7,7 +7,7 @@ import torch
 
 import inference
 import programs
-from renderers import Field, Pillow, Sprites
+from renderers import Field, Pillow, Record, Sprites
 
 SIZE = (24, 24)
 
@@ -111,3 +111,36 @@ def test_an_empty_scene_is_found_even_by_one_particle(name):
     truth = scene.simulate(12, seed=0)
     image = next(image for image, objects in zip(truth.images, truth.objects) if not objects)
     assert inference.smc(scene, image, particles=1, seed=0).best() == []
+
+
+def test_discs_that_touch_are_found_under_an_interaction_that_forbids_overlap():
+    def disc():
+        pyro.sample("radius", dist.Uniform(3.0, 5.0))
+        pyro.sample("position", dist.Uniform(0.0, 64.0).expand([2]).to_event(1))
+
+    def apart(a, b):
+        return torch.where((a.position - b.position).norm() < a.radius + b.radius, -torch.inf, 0.0)
+
+    def cover(dx, dy, disc):
+        return (disc.radius + 0.5 - torch.hypot(dx, dy)).clamp(0, 1)
+
+    renderer = Field(cover, (64, 64), reach=6, mode="L")
+    scene = programs.Scene(
+        disc, renderer, max_objects=12, interaction=apart, likelihood=programs.Gaussian(0.1)
+    )
+    places = torch.cartesian_prod(
+        torch.tensor([10.0, 18.0, 42.0, 50.0]), torch.tensor([10.0, 32.0, 54.0])
+    )
+    image = renderer(
+        Record({"radius": torch.full((12,), 4.02), "position": places}), torch.ones(12).bool()
+    )
+    posterior = inference.smc(scene, image, particles=40, seed=0)
+    assert len(posterior.best()) == 12
+    found = torch.tensor([each["position"] for each in posterior.best()])
+    assert torch.cdist(found, places).amin(0).max() < 0.3
+    drawn = posterior.sample(seed=0)["objects"]
+    drawn = [
+        Record({name: torch.tensor(each[name]) for name in ("radius", "position")})
+        for each in drawn
+    ]
+    assert all(apart(a, b) == 0 for index, a in enumerate(drawn) for b in drawn[:index])
