@@ -2,8 +2,8 @@
 
     python -m benchmarks.agents_agency pond --folder DIR
 
-Each figure is for the clips that the model learnt from, as in ``unrender agents discover``. A mover
-with no track has agency 0. With few clips, independent runs are pooled.
+Figures are for the clips that the model learnt from, as in ``unrender agents discover``, unless
+they say otherwise. A mover with no track has agency 0. With few clips, several runs are pooled.
 """
 
 import argparse
@@ -78,6 +78,13 @@ def resaved(takes, model, agency, folder):
         print(f"{name}: the same verdict {same:.3f}, within 3 px {tracked.mean():.3f}", flush=True)
 
 
+def fresh(world, model):
+    takes = [UNSEEN[world](5000 + index) for index in range(100)]
+    found = discovered([take[0] for take in takes], takes, model)
+    table = figures(*found, np.hstack([take[2] for take in takes]))
+    print(f"100 new clips: {json.dumps(table)}", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("world", choices=list(UNSEEN))
@@ -99,6 +106,7 @@ def main():
         print(f"{count} clips, {seconds:.0f} CPU s a run: {json.dumps(table)}", flush=True)
         if count == 300:
             resaved(takes, model, results[0][0], folder)
+            fresh(options.world, model)
 
 
 if __name__ == "__main__":

@@ -126,7 +126,8 @@ class Observer:
         """A glimpse for each of the clip's looks: the learnt one where there is one."""
         album, learnt = glimpses(sighting.sprites), self.picture.album[1:].detach().cpu()
         margin = (album.shape[-1] - learnt.shape[-1]) // 2
-        album[: len(learnt)] = torch.nn.functional.pad(learnt.clamp(0, 1), [margin] * 4)
+        inside = album[: len(learnt), 3:] > 0  # beyond its outline, a glimpse may copy the backdrop
+        album[: len(learnt)] = torch.nn.functional.pad(learnt.clamp(0, 1), [margin] * 4) * inside
         return album
 
     def save(self, path: storage.PathLike) -> None:
