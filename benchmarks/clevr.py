@@ -118,10 +118,11 @@ def main():
             settings = {"particles": particles, "runs": options.runs, "guide": options.guide}
             if method == "importance" and particles != 1:
                 settings["calibrate"] = 0.1
-            kept[name] = list(run(method, images, **settings))
+            for result in run(method, images, **settings):
+                kept.setdefault(name, []).append(result)
+                if options.out:
+                    options.out.write_text(json.dumps(kept | {"truth": truths}))
             report(name, kept[name], truths)
-            if options.out:
-                options.out.write_text(json.dumps(kept | {"truth": truths}))
     print(f"peak memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.2f} GB")
 
 

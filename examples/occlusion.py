@@ -2,6 +2,7 @@
 
 Its labels' probabilities spread as it disappears, and sharpen when it comes out. The frames have
 camera noise, since in a clean one even a hidden object is given away by its shadow and its glow.
+Each point is the mean over four draws of that noise.
 
     python examples/occlusion.py
     python examples/occlusion.py --real FOLDER    # and the paper's own 4:3 renders
@@ -57,12 +58,16 @@ def beliefs(posterior):
 
 
 pyro.set_rng_seed(0)
-offsets = [1.5] if options.quick else [-1.5, -0.8, -0.55, -0.3, 0.0, 0.3, 0.55, 0.8, 1.5]
-frames = [frame(offset) for offset in offsets]
-found = []
-for offset, image in zip(offsets, frames):
-    found.append(beliefs(inference.smc(pair, image, particles=8 if options.quick else 100)))
-    print(f"offset {offset:+.2f}:", ", ".join(f"{TRUTH[k]} {p:.2f}" for k, p in found[-1].items()))
+offsets, draws = ([1.2], 1) if options.quick else ([-1.2, -0.55, -0.3, 0.0, 0.3, 0.55, 1.2], 4)
+frames, found = [frame(offset) for offset in offsets], []
+for offset in offsets:
+    each = [beliefs(inference.smc(pair, frame(offset))) for _ in range(draws)]
+    found.append({name: sum(belief[name] for belief in each) / draws for name in TRUTH})
+    print(
+        f"offset {offset:+.2f}:",
+        ", ".join(f"{TRUTH[k]} {p:.2f}" for k, p in found[-1].items()),
+        flush=True,
+    )
 
 figure = Figure((9, 3.6), layout="constrained")
 strip, chart = figure.subplots(2, 1, height_ratios=[1, 2])

@@ -25,8 +25,9 @@ from renderers.raytracing.tracer import RayTracer
 
 SIZE = 240, 160
 NOISE = 1 / 255
-#: The sd of the warp's turn, in degrees, and of its shift in x and y. ``benchmarks/clevr.py``
-#: measures them on real images.
+TOLERANCE = 0.18  #: reflections in real images can be this far off over a few pixels
+#: The sd of the warp's turn, in degrees, and of its shift in x and y. They match the errors of
+#: fits to real images.
 WARP = 0.45, 0.004, 0.004
 GAP, MARGIN, WALL = 0.25, 0.4, 0.01
 _RARE = 1e-3  # CLEVR has no scene of under three objects, but other renders of its studio do
@@ -75,7 +76,7 @@ def build(likelihood: Any = None, **changes: Any) -> Scene:
         "world": studio_world,
         "interaction": margins,
         "locate": tracer.locate,
-        "likelihood": likelihood or Cauchy(NOISE),
+        "likelihood": likelihood or Cauchy(NOISE, TOLERANCE),
     }
     scene = Scene(clevr, tracer, **settings | changes)
     scene.shipped_guide, scene.recipe = "clevr", {"steps": 6000, "width": 64, "levels": 2}

@@ -16,6 +16,7 @@ NEGLIGIBLE = 9.0  # nats below the best at which a variant no longer matters
 _JOINT_LABELS = 24  # up to this many combinations are all tried; beyond, one site changes at a time
 _MOST_ITERATIONS = 16
 _SCOUTS = 64
+_BLUR = 6.0
 
 
 @dataclass
@@ -63,7 +64,10 @@ class Explorer(Appraiser):
 
     def scout(self, scenes: Hypotheses, spots: Spots, pixels: Tensor) -> Tried:
         """For each spot, the best of many draws from the prior near a pixel."""
-        prior, count = self.prior, _SCOUTS * (4 if self.traits.gridded else 1)
+        prior, count = (
+            self.prior,
+            _SCOUTS * (4 if self.traits.gridded else 1 + 2 * self.approximate),
+        )
         world = scenes.world[spots.rows]
         if prior.location:
             chosen = torch.randint(len(prior.survey), (len(spots) * count,), device=world.device)
@@ -76,7 +80,9 @@ class Explorer(Appraiser):
             distances = torch.cdist(pixels, places)
             chosen = (distances + torch.rand_like(distances)).topk(count, largest=False).indices
             objects = prior.survey[chosen]
-        tried = self.appraise(scenes, spots, objects.view(len(spots), count, -1))
+        # Under sharp noise a draw that is wholly hidden would beat one that is roughly right.
+        with self.scorer.softened(self.scorer.softness * (_BLUR if self.approximate else 1)):
+            tried = self.appraise(scenes, spots, objects.view(len(spots), count, -1))
         return tried.pick(tried.score.argmax(1))
 
     def explore(self, scenes: Hypotheses, spots: Spots, zoom: Tensor) -> Findings:

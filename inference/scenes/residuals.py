@@ -11,6 +11,7 @@ from inference.scenes.traits import Traits
 from programs.likelihoods import Gaussian, Poisson, Scatter, side_and_value
 
 _STRIDE = 28  # rungs between the coarse levels
+_MOST_SLACK = 0.05  # a patch that is further off is worth a try, whatever the renderer is allowed
 _FAINT = 60.0  # nats: an object that adds less can hide in the noise
 
 
@@ -95,7 +96,7 @@ def find_peaks(
         down, across = (_kernels(size, stride, max(width, 0.5), slope) for size in slope.shape[2:])
         variance = down.square() @ weight @ across.square().T
         strength = ((down @ slope @ across.T).square() / variance.clamp(min=1e-20)).sum(1)
-        slack: Tensor | float = scorer.likelihood.tolerance / 2
+        slack: Tensor | float = min(scorer.likelihood.tolerance / 2, _MOST_SLACK)
         if scorer.slack is not None:
             slack = scorer.slack[image, 0, ::stride, ::stride].clamp(min=slack)
         if scorer.likelihood.tolerance or scorer.slack is not None:
