@@ -7,10 +7,9 @@ It reads 80×80 billiards with seven entities. Each length runs in a process of 
 
 import argparse
 import resource
-import subprocess
-import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -33,23 +32,24 @@ def measure(folder, length):
             print(f"{length} frames, {name}: {rate:.0f} frames a CPU second, peak {peak} MB")
 
 
+def prepare(folder, lengths):
+    clips = [billiards(seed)[0] for seed in range(30)]
+    agents.train(clips, folder / "model.safetensors", steps=60)
+    for length in (100, *lengths):
+        if not (folder / f"{length}.mp4").exists():
+            save_h264(folder / f"{length}.mp4", billiards(1000, length)[0])
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, required=True)
     parser.add_argument("--lengths", type=int, nargs="+", default=[300, 3000])
-    parser.add_argument("--measure", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    folder = options.folder
-    if options.measure:
-        return measure(folder, options.lengths[0])
-    clips = [billiards(seed)[0] for seed in range(30)]
-    agents.train(clips, folder / "model.safetensors", steps=60)
-    for length in (100, *options.lengths):
-        if not (folder / f"{length}.mp4").exists():
-            save_h264(folder / f"{length}.mp4", billiards(1000, length)[0])
-    command = [sys.executable, "-m", __spec__.name, "--measure", "--folder", folder, "--lengths"]
-    for length in options.lengths:
-        subprocess.run([*command, str(length)], check=True)
+    # A child inherits its parent's peak memory, so the parent does no work.
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+        pool.submit(prepare, options.folder, options.lengths).result()
+        for length in options.lengths:
+            pool.submit(measure, options.folder, length).result()
 
 
 if __name__ == "__main__":

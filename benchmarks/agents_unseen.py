@@ -1,5 +1,6 @@
-"""Three worlds that share no code with the ones on which agency was developed, nor tuned it.
+"""Three worlds that share no code with the ones on which agency was developed.
 
+The pond and the warehouse tuned nothing. Billiards, the speed benchmark's world, tuned the tracker.
 In each, the agents and the passive movers are drawn alike, policies are noisy and goals change.
 A world maps a seed and a length to frames, the movers' true positions, and which are agents.
 """
