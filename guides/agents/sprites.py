@@ -146,7 +146,7 @@ def find_blobs(image: Pixels, backdrop: Pixels, noise: float) -> list[Blob]:
         if peak >= 2 * noise:
             top, left = max(rows.start - _MARGIN, 0), max(columns.start - _MARGIN, 0)
             box = top, rows.stop + _MARGIN, left, columns.stop + _MARGIN
-            window = kernels.isolate(image, backdrop, labels, label, box)
+            target, under, mask = kernels.isolate(image, backdrop, labels, label, box)
             room = rows.start, columns.start, len(labels) - rows.stop, len(labels.T) - columns.stop
-            blobs.append(Blob(left, top, *window, peak, noise, clipped=0 in room))
+            blobs.append(Blob(left, top, target, under, mask, peak, noise, clipped=0 in room))
     return sorted(blobs, key=lambda blob: -blob.contrast)
