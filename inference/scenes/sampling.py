@@ -130,13 +130,17 @@ class SceneTempering(Tempering):
         doubtful = doubtful[self.particles.image] & (log_weights.flatten() > -torch.inf)
         if not doubtful.any() or (self.scorer.windowed and not self.scorer.exact):
             return
-        with self.moving(doubtful.nonzero()[:, 0]) as mover:
-            for turn in range(6 + adds * int(mover.now.count.max())):
-                if adds:
-                    split_or_merge(mover)
-                if turn % 3 == 0 or not adds:
-                    mover.exchange()
-                if turn % 8 == 5:
+        # Each object needs a few tries at a split.
+        counts = self.particles.count.view(self.plan.problems, -1).float().mean(1)
+        rounds = (1 + adds * counts / 2)[self.particles.image].long() * doubtful
+        for done in range(int(rounds.max())):
+            with self.moving((rounds > done).nonzero()[:, 0]) as mover:
+                for turn in range(6):
+                    if adds:
+                        split_or_merge(mover)
+                    if turn % 2 or not adds:
+                        mover.exchange()
+                if done % 2 == 0:
                     mover.shuffle(walk=not self.traits.gridded)
 
 
