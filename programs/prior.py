@@ -55,7 +55,7 @@ class Prior:
         self.world_columns = Columns.of(self.world.layout, self.survey_worlds)
         self.interaction = interaction and Interaction(interaction, self.each.layout)
         self._locate: Any = Rowwise(lambda *sites: _pair(locate(*sites))) if locate else None
-        if getattr(locate, "batched", False):  # it takes many rows as they are, which is faster
+        if getattr(locate, "batched", False):
             self._locate = locate
         if locate is None and "position" not in self.each.layout.names:
             raise ProgramError("there is no site 'position'; sample one, or pass locate=")

@@ -81,7 +81,8 @@ class Rowwise:
     """``fn`` mapped over the first dimension of its tensor and record arguments.
 
     Args:
-        fn: Returns a tensor or a number, or tuples and dicts of those.
+        fn: Returns a tensor or a number, or tuples and dicts of those. With the attribute
+            ``batched = True`` it is given all the rows at once.
         resumes: ``fn``'s first result is its first argument with some random draws filled in. A
             row that goes round again keeps them, since drawing afresh would favour the first path.
     """
@@ -108,6 +109,8 @@ class Rowwise:
         return None if self._follow is None else self._follow.agreeing
 
     def __call__(self, *arguments: Record | Tensor) -> Any:
+        if getattr(self.fn, "batched", False):
+            return self.fn(*arguments)
         inputs, last = _leaves(arguments), [None]
 
         def one(*rows: Tensor) -> tuple[Tensor, ...]:

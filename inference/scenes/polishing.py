@@ -14,6 +14,7 @@ from torch import Tensor
 from inference.scenes import worlds
 from inference.scenes.appraisal import Appraiser, Quadratic, spans, with_prior
 from inference.scenes.scoring import Hypotheses, Scorer, View
+from inference.scenes.sliding import slide
 from inference.scenes.traits import traits_of
 from inference.scenes.widths import factor, invert
 from programs.batch import Scenes
@@ -26,7 +27,7 @@ _SEARCH_SOFTNESS = 3.0
 _HOPELESS = 8.0  # noise scales
 _DETOURS = 5
 _SMALL = 0.3  # nats
-_MOST_FINISHES = 3
+_MOST_FINISHES = 5
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Pass:
 
 FROM_AFAR = Pass(8, 0.5, 1, 0.7, 0), Pass(3, 0.25, -1, 0.5, 600), Pass(2, 0.12, 1, 0.4, 0)
 NEARBY = Pass(2, 0.12, -1, 0.4, 600), Pass(2, 0.12, 1, 0.4, 0)
-_CLOSELY, _EXACTLY = Pass(1, 0.08, -1, 0.2, 0), Pass(1, 0.08, 0, 0.15, 30)
+_CLOSELY, _EXACTLY = Pass(1, 0.08, -1, 0.2, 0), Pass(1, 0.08, 0, 0.15, 3)
 _WIDTHS = 3.0  # a central difference, in standard deviations
 
 
@@ -283,9 +284,14 @@ def finish(appraiser: Appraiser, scene: Hypotheses) -> tuple[Hypotheses, worlds.
         own = tangent.gradient(view), tangent.precision(view, 0.03 if how is _EXACTLY else 0.2)
         whole = tangent.walls.with_prior(*own)
         precision = whole.precision[0]
-        if gain < how.enough or hopeless(appraiser.scorer, view).all():
+        joint = worlds.Joint(whole, tangent.slots, tangent.split, Quadratic(*own, whole.pinned))
+        if hopeless(appraiser.scorer, view).all():
             break
-    return scene, worlds.Joint(whole, tangent.slots, tangent.split, Quadratic(*own, whole.pinned))
+        if (elsewhere := slide(appraiser, scene, joint)) is not None:
+            scene = elsewhere
+        elif gain < how.enough:
+            break
+    return scene, joint
 
 
 def _joined(parts: list[Columns]) -> Columns:

@@ -154,13 +154,9 @@ def _within_walls(
     units = torch.cat([units, -units])
     moves = units @ tril.T
     follow = (shear @ moves.T).permute(2, 0, 1)
-    objects = scene.objects[:, joint.slots].repeat(_DRAWS, 1, 1)
-    objects[..., appraiser.traits.free] += follow.to(objects.dtype)
-    points = _shifted(scene.world, moves[None], prior.world_columns)[0]
-    versions, scores = worlds.vary(appraiser, scene, objects, points)
-    if prior.interaction:
-        scores += prior.interaction.total(versions.objects, versions.present, versions.depth)
     shifts = torch.cat([follow.flatten(1), moves], 1)
+    objects, points = joint.shifted(appraiser, scene, shifts)
+    versions, scores = worlds.weigh(appraiser, scene, objects, points)
     scores += ((likelihood.gradient - shifts @ likelihood.precision[0] / 2) * shifts).sum(1)
     clamped = (prior.world_columns.difference(versions.world, points).abs() > 1e-6).any(1)
     weights = (

@@ -30,6 +30,20 @@ class Joint:
     split: int  #: where the world's columns start
     likelihood: Quadratic | None = None  #: its part alone, if it has the posterior's curvature
 
+    def shifted(
+        self, appraiser: Appraiser, scene: Hypotheses, shifts: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The present objects and the world after each of T shifts, as :func:`vary` takes them."""
+        free, count = appraiser.traits.free, len(shifts)
+        objects = scene.objects[:, self.slots].repeat(count, 1, 1)
+        worlds = scene.world.repeat(count, 1)
+        if self.split:
+            own = shifts[:, : self.split].reshape(count, len(self.slots), len(free))
+            objects[..., free] += own.to(objects.dtype)
+        shared = ~appraiser.prior.world_columns.discrete
+        worlds[:, shared] += shifts[:, self.split :].to(worlds.dtype)
+        return objects, worlds
+
 
 def carry(appraiser: Appraiser, scene: Hypotheses, objects: Tensor, worlds: Tensor) -> Tensor:
     """``[T, N, D]``: objects of the scene's world, at the same pixels under each of T others."""
@@ -62,13 +76,21 @@ def vary(
     ), log_prior
 
 
+def weigh(
+    appraiser: Appraiser, scene: Hypotheses, objects: Tensor, worlds: Tensor
+) -> tuple[Scenes, Tensor]:
+    """As :func:`vary`, with U."""
+    versions, scores = vary(appraiser, scene, objects, worlds)
+    if interaction := appraiser.prior.interaction:
+        scores = scores + interaction.total(versions.objects, versions.present, versions.depth)
+    return versions, scores
+
+
 def judge(
     appraiser: Appraiser, scene: Hypotheses, objects: Tensor, worlds: Tensor, potential: bool = True
 ) -> tuple[Scenes, Tensor]:
     """As :func:`vary`, with each version's log posterior."""
-    versions, scores = vary(appraiser, scene, objects, worlds)
-    if potential and (interaction := appraiser.prior.interaction):
-        scores = scores + interaction.total(versions.objects, versions.present, versions.depth)
+    versions, scores = (weigh if potential else vary)(appraiser, scene, objects, worlds)
     return versions, scores + appraiser.scorer.score(versions, scene.image.expand(len(scores)))
 
 

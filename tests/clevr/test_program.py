@@ -9,6 +9,7 @@ import programs
 from programs.plateau import Plateau
 from programs.tabletop import margins
 from renderers import Record
+from renderers.raytracing import studio
 
 
 def test_a_plateau_is_normalised_and_matches_its_draws():
@@ -28,6 +29,13 @@ def test_it_is_a_pyro_model():
     assert trace.log_prob_sum().isfinite()
 
 
+def solid(position, size, shape=studio.SPHERE):
+    sites = {"shape": shape, "size": size, "rotation": 40.0}
+    return Record(
+        {name: torch.tensor(value) for name, value in sites.items()} | {"position": position}
+    )
+
+
 @pytest.mark.parametrize(
     ("ahead", "across", "sizes", "allowed"),
     [
@@ -42,8 +50,33 @@ def test_it_is_a_pyro_model():
 def test_margins(ahead, across, sizes, allowed):
     right, behind = torch.tensor([[0.65631, 0.75449], [-0.75449, 0.65631]])
     places = torch.zeros(2), ahead * behind + across * right
-    a, b = (Record({"position": p, "size": torch.tensor(s)}) for p, s in zip(places, sizes))
+    a, b = (solid(place, size) for place, size in zip(places, sizes))
     assert margins(a, b) == 0 if allowed else -math.inf < margins(a, b) < -10
+
+
+def test_the_margins_forbid_what_the_camera_cannot_see():
+    """A small solid behind a large cube shows if it changes the frame by changing its colour."""
+    world = Record({"camera": torch.tensor(studio.CAMERA), "lamps": torch.zeros(3, 3)})
+    cube, seen = solid(torch.tensor([-0.56, -2.14]), 1, studio.CUBE), set()
+    for y in torch.linspace(-2.9, -1.8, 12):
+        small = solid(torch.tensor([-1.9, y]), 0)
+        pair = {name: torch.stack([cube[name], small[name]]) for name in cube}
+        red, cyan = (
+            programs.clevr.renderer(
+                Record(
+                    pair | {"color": torch.tensor([0, color]), "material": torch.tensor([0, 0])}
+                ),
+                torch.ones(2, dtype=torch.bool),
+                world,
+            )
+            for color in (1, 6)
+        )
+        pixels = int(((red - cyan).abs().amax(0) > 0.1).sum())
+        assert margins(cube, small) == margins(small, cube)
+        if pixels > 20 or not pixels:
+            assert (margins(cube, small) == 0) == (pixels > 0)
+            seen.add(pixels > 0)
+    assert seen == {True, False}
 
 
 def test_draws_have_the_generators_statistics(prior, scenes):

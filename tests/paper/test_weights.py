@@ -92,7 +92,7 @@ def test_masking_everything_gives_back_the_prior(method, kind, monkeypatch):
     monkeypatch.setattr(slots, "_NEARBY", 2)  # so that many objects come from slots further off
     scene, guide = problem("plain")[0], guide_for("plain", kind)
     mask = torch.zeros(tiny.HEIGHT, tiny.WIDTH)
-    posterior = method(scene, tiny.image(), guide=guide, mask=mask, particles=20000, seed=0)
+    posterior = method(scene, tiny.image(), guide=guide, mask=mask, particles=50000, seed=0)
     error = 4 / math.sqrt(2 * posterior.outcome.ess.min())
     assert error < 0.15
     assert posterior.log_evidence == pytest.approx(0, abs=error)
