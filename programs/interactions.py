@@ -15,6 +15,7 @@ from renderers.batching import Rowwise
 _FORBIDDEN = -1e4  # stands for -inf while a scene relaxes, so that fewer violations are better
 _STEEP = -10.0  # a pair below this is taken for one that has yet to settle
 _SWEEPS, _MOST_SWEEPS = 4, 60
+_RENEWALS, _MOST_CALM_SWEEPS = 1.5, 6  # fresh draws for each object, once no pair is steep
 
 Draw = Callable[[Tensor], Tensor]  # objects from the prior, one for each row of worlds
 
@@ -63,17 +64,16 @@ class Interaction:
         values = self.against(candidates.flatten(0, 1), objects[rows], counted[rows], below)
         return values.clamp(min=_FORBIDDEN).sum(1).view(scenes, tries)
 
-    def relax(
-        self, objects: Tensor, present: Tensor, world: Tensor, draw: Draw, sweeps: int = _SWEEPS
-    ) -> Tensor:
+    def relax(self, objects: Tensor, present: Tensor, world: Tensor, draw: Draw) -> Tensor:
         """Move scenes, whose slots are in paint order, towards ``prod(each) * exp(sum(U))``.
 
         Each slot in turn is resampled among itself and fresh draws, which leaves that law
-        invariant. Scenes that still hold a forbidden or very unlikely pair go on for longer.
+        invariant. A crowded scene goes on until no pair is forbidden or very unlikely, and then
+        until its objects are renewed, since it has come to rest against the walls.
         """
         objects, tries = objects.clone(), 2 if self.pairs.loops else 8
-        slots = torch.arange(present.shape[1], device=present.device)
-        waiting = torch.ones_like(present[:, 0])
+        slots, count = torch.arange(present.shape[1], device=present.device), present.sum(1)
+        waiting, calm, renewed = count > 1, torch.zeros_like(count), torch.zeros_like(count)
         for sweep in range(_MOST_SWEEPS):
             for slot in range(present.shape[1]):
                 rows = (waiting & present[:, slot]).nonzero()[:, 0]
@@ -85,11 +85,15 @@ class Interaction:
                 log_weights = self._weigh(candidates, objects[rows], counted, slot)
                 chosen = torch.multinomial(log_weights.softmax(1), 1)
                 objects[rows, slot] = take(candidates, chosen)[:, 0]
-            if sweep + 1 >= sweeps:
-                pairs = (present & waiting[:, None])[:, None] & (slots[:, None] < slots)
-                rows, lower, upper = pairs.nonzero(as_tuple=True)
-                values = self(objects[rows, lower], objects[rows, upper])
-                waiting = torch.zeros_like(waiting).index_fill_(0, rows[values < _STEEP], True)
+                renewed[rows] += (chosen[:, 0] > 0) & (calm[rows] > 0)
+            pairs = (present & waiting[:, None])[:, None] & (slots[:, None] < slots)
+            rows, lower, upper = pairs.nonzero(as_tuple=True)
+            values = self(objects[rows, lower], objects[rows, upper])
+            calm = (calm + 1).index_fill_(0, rows[values < _STEEP], 0)
+            if sweep + 1 >= _SWEEPS:
+                waiting &= (calm == 0) | (
+                    (renewed < _RENEWALS * count) & (calm <= _MOST_CALM_SWEEPS)
+                )
                 if not waiting.any():
                     return objects
                 tries = min(2 * tries, 64)

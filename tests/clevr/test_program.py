@@ -86,7 +86,8 @@ def test_draws_have_the_generators_statistics(prior, scenes):
     assert (things.size == 0).float().mean() == pytest.approx(0.533, abs=0.04)
     assert things.position.std() == pytest.approx(1.89, abs=0.06)
     potential = prior.interaction.total(scenes.objects, scenes.present, scenes.depth)
-    assert (potential > -12).float().mean() > 0.97
+    # A soft wall that is touched costs half a nat on average, and about one is in a full scene.
+    assert potential[scenes.count >= 9].mean() > -1
 
 
 def test_no_pixel_can_tell_a_warp_from_a_moved_layout(prior, scenes):
