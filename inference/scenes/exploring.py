@@ -14,6 +14,7 @@ from programs.columns import Columns
 
 NEGLIGIBLE = 9.0  # nats below the best at which a variant no longer matters
 _JOINT_LABELS = 24  # up to this many combinations are all tried; beyond, one site changes at a time
+_THOROUGH_LABELS = 128  # the same, on a second look
 _MOST_ITERATIONS = 16
 _SCOUTS = 64
 _BLUR = 6.0
@@ -31,14 +32,14 @@ class Findings(Rows):
     gain: Tensor  #: how far the best outscores what the slot held
 
 
-def relabel(values: Tensor, columns: Columns) -> tuple[Tensor, Tensor]:
+def relabel(values: Tensor, columns: Columns, joint: int = _JOINT_LABELS) -> tuple[Tensor, Tensor]:
     """``[R, L, D]``: each row and then its other labellings; and the column that each changes."""
     options = columns.options
     counts = [len(choices) if choices else math.inf for choices in options.values()]
     shifts = values.new_zeros(1, values.shape[1])
     for column, count in zip(options, counts):
         moves = values.new_tensor([-2, -1, 1, 2] if count == math.inf else range(1, int(count)))
-        base = shifts if math.prod(counts) <= _JOINT_LABELS else shifts[:1]
+        base = shifts if math.prod(counts) <= joint else shifts[:1]
         changed = base.repeat(len(moves), 1)
         changed[:, column] = moves.repeat_interleave(len(base))
         shifts = torch.cat([shifts, changed])
@@ -52,6 +53,8 @@ def relabel(values: Tensor, columns: Columns) -> tuple[Tensor, Tensor]:
 
 
 class Explorer(Appraiser):
+    thorough = False  #: whether to try far more labellings and rivals than usual
+
     @property
     def approximate(self) -> bool:
         """Whether a window misses some of what an object does."""
@@ -94,7 +97,8 @@ class Explorer(Appraiser):
 
     def _labellings(self, objects: Tensor, world: Tensor) -> tuple[Tensor, Tensor]:
         """Other labels for each object, at the same place in the image."""
-        variants, changed = relabel(objects, self.prior.columns)
+        joint = _THOROUGH_LABELS if self.thorough else _JOINT_LABELS
+        variants, changed = relabel(objects, self.prior.columns, joint)
         size = variants.shape[1]
         if size > 1 and self.prior.location:
             pixels = self.prior.locate(objects, world).repeat_interleave(size, 0)
@@ -149,7 +153,8 @@ class Explorer(Appraiser):
             variants = torch.cat([variants, turned], 1)
             changed = torch.cat([changed, changed.new_full((3,), len(period))])
         if self.approximate:  # each rival is a kind of its own
-            variants = torch.cat([variants, rivals(self, scenes, spots, objects, RIVALS)], 1)
+            bred = rivals(self, scenes, spots, objects, RIVALS, 1 + 2 * self.thorough)
+            variants = torch.cat([variants, bred], 1)
             changed = torch.cat(
                 [changed, len(period) + 1 + torch.arange(RIVALS, device=changed.device)]
             )

@@ -89,24 +89,26 @@ class Pilot:
         """Settle at the likeliest noise, which the search may have stayed below."""
         self.eager = False
         self._set_noise(self.everyone, self.profile.argmax(1))
-        self._settle()
+        self.settle()
 
     def improve(self, rows: Tensor | None = None) -> None:
         """Settle, and try objects where the residual peaks, for as long as that adds any."""
         rows = self.everyone if rows is None else rows
-        self._settle()
+        self.settle()
         for _ in range(8 + self.prior.slots // 4):
             rows, before = rows[self.effort[rows] > 0], self.scenes.clone()
             if not len(rows):
                 break
             self._scout(rows)
-            self._settle()
+            self.settle()
             rows = (self.scenes.present != before.present).any(1).nonzero()[:, 0]
             if not len(rows):
                 break
 
-    def _settle(self) -> None:
-        for _ in range(_SETTLING):
+    def settle(self, thoroughly: bool = False) -> None:
+        """Explore the stale slots until there are none; the first time ``thoroughly``."""
+        for turn in range(_SETTLING):
+            self.explorer.thorough = thoroughly and not turn
             notes, found = self.notes, self.found
             spots = Spots.of(self.scenes, notes.stale & notes.live)
             if self.explorer.approximate:

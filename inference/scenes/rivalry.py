@@ -18,7 +18,12 @@ _GENERATIONS = (0.5, 0.15), (0.25, 0.08)
 
 
 def rivals(
-    appraiser: Appraiser, scenes: Hypotheses, spots: Spots, objects: Tensor, count: int
+    appraiser: Appraiser,
+    scenes: Hypotheses,
+    spots: Spots,
+    objects: Tensor,
+    count: int,
+    repeats: int,
 ) -> Tensor:
     """``[R, count, D]``: the best few found for each spot, with different labels where possible."""
     found = objects[:, None].repeat(1, count, 1)
@@ -26,7 +31,7 @@ def rivals(
     for row, area in enumerate(_areas(boxes).tolist()):
         size, spot = min(max(_PIXELS // max(area, 1), _FEWEST), _MOST), spots[row : row + 1]
         world = scenes.world[spot.rows]
-        for chance, reach in _GENERATIONS:
+        for chance, reach in _GENERATIONS * repeats:
             parents = found[row].repeat(2 * size // count, 1)
             children = _mutated(appraiser, parents, world.expand(len(parents), -1), chance, reach)
             # One much larger child would make every window as large.

@@ -14,6 +14,7 @@ from inference.scenes.seeding import seed
 
 _SHAKES, _PLACES = 4, 3
 _SLIVER = 0.15  # of a neighbour's evidence: an object worth less may only patch that one's misfit
+_PATCH, _NEIGHBOURS = 5, 2
 _CLEAR, _FORCE, _DROP = range(3)
 
 
@@ -22,6 +23,8 @@ def search(explorer: Explorer, guide: Guide | None) -> Pilot:
     with scorer.softened(polishing.search_softness(scorer)):
         pilot = Pilot.start(explorer, *seed(explorer, guide))
         pilot.improve()
+        if explorer.approximate:
+            _look_again(pilot)
         rows = pilot.everyone
         for _ in range(0 if explorer.approximate else _SHAKES):
             rows = _shake(pilot, rows)
@@ -35,6 +38,27 @@ def search(explorer: Explorer, guide: Guide | None) -> Pilot:
         here = slice(row, row + 1)
         pilot.scenes[here], pilot.polished[row] = polishing.finish(explorer, pilot.scenes[here])
     return pilot
+
+
+def _look_again(pilot: Pilot) -> None:
+    """Explore thoroughly the objects round each scene's worst patch, if that is far off.
+
+    Where windows are not exact a first look is brief, and whole trials would cost too much.
+    """
+    scenes, view, explorer = pilot.scenes, pilot.view, pilot.explorer
+    limit = pilot.scorer.likelihood.tolerance
+    gap = view.masked(view.observed - view.mean).clamp(-1.5 * limit, 1.5 * limit)
+    patches = functional.avg_pool2d(gap, _PATCH, 1, _PATCH // 2).abs().amax(1)
+    worst, index = patches.flatten(1).max(1)
+    pixel = torch.stack([index % gap.shape[3], index // gap.shape[3]], 1) + 0.5
+    worlds = scenes.world.repeat_interleave(scenes.present.shape[1], 0)
+    places = pilot.prior.locate(scenes.objects.flatten(0, 1), worlds).view(len(scenes), -1, 2)
+    distances = (places - pixel[:, None]).norm(dim=2).masked_fill(~scenes.present, torch.inf)
+    nearest = distances <= distances.kthvalue(_NEIGHBOURS, 1, keepdim=True).values
+    suspects = nearest & (distances < explorer.traits.side) & (worst > limit / 2)[:, None]
+    if suspects.any():
+        pilot.notes.stale |= suspects
+        pilot.settle(thoroughly=True)
 
 
 def _plan(pilot: Pilot, rows: Tensor, extents: Tensor) -> tuple[Tensor, ...]:
