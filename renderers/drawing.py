@@ -1,6 +1,6 @@
 """The black-box renderer: anything that Pillow can draw."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import repeat
 from typing import Any
 
@@ -28,10 +28,10 @@ class Canvas:
         self.pen = ImageDraw.Draw(image)
 
 
-def arguments(objects: Record, world: Record | None) -> list[tuple[Record, ...]]:
+def arguments(objects: Record, world: Record | None) -> Iterator[tuple[Record, ...]]:
     """What ``draw`` takes after the canvas, for each row."""
     rows = to_python(objects)
-    return list(zip(rows, to_python(world))) if world else list(zip(rows))
+    return zip(rows, to_python(world)) if world else zip(rows)
 
 
 class Pillow(OnBackground):
@@ -57,18 +57,20 @@ class Pillow(OnBackground):
         canvas = Canvas(self.size, "RGB")
         words = canvas.pixels.view("<u4")[..., 0]
         words[:] = _UNTOUCHED
-        found = []
+        marks, width = bytearray(words.size), self.size[0]
+        touched = np.frombuffer(marks, bool).reshape(words.shape)
+        found: list[int] = []
         for each in arguments(objects, world):
             self.draw(canvas.pen, *each)
-            touched = words != _UNTOUCHED
-            rows = touched.any(1).nonzero()[0]
-            if not len(rows):
-                found.append((0, 0, 0, 0))
+            np.not_equal(words, _UNTOUCHED, touched)
+            # Searching bytes is several times faster than any reduction of an array.
+            if (first := marks.find(1)) < 0:
+                found += 0, 0, 0, 0
                 continue
-            top, bottom = rows[0], rows[-1] + 1
-            columns = touched[top:bottom].any(0).nonzero()[0]
-            words[top:bottom] = _UNTOUCHED
-            found.append((columns[0], top, columns[-1] + 1, bottom))
+            top, bottom = first // width, marks.rfind(1) // width + 1
+            columns = np.logical_or.reduce(touched[top:bottom]).tobytes()
+            words[top:bottom].fill(_UNTOUCHED)
+            found += columns.find(1), top, columns.rfind(1) + 1, bottom
         device = objects[next(iter(objects))].device
         return torch.from_numpy(np.array(found, np.int64).reshape(-1, 4)).to(device)
 
@@ -80,7 +82,7 @@ class Pillow(OnBackground):
         uniform = backdrop.stride()[2:] == (0, 0)
         colours[:] = (backdrop[..., :1, :1] if uniform else backdrop).clamp(0, 1).mul(255).round()
         _, _, objects, world = windows.drawn()
-        waiting = iter(arguments(objects, world))
+        waiting = arguments(objects, world)
         rows = zip(result.numpy(), windows.corner.tolist(), windows.present.sum(1).tolist())
         for window, (left, top), count in rows:
             view = canvas.pixels[top : top + windows.height, left : left + windows.width]

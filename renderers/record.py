@@ -1,6 +1,6 @@
 """The values that user code receives: one object, a batch of objects, or the world."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -49,20 +49,24 @@ def flatten(record: Record, dims: int) -> Record:
     return Record(values, record._labels)
 
 
-def to_python(record: Record) -> list[Record]:
-    """One record for each row, with labels for indices, floats for scalars, tuples for vectors."""
-    columns = [_plain(record[name], record._labels.get(name)) for name in record]
+def to_python(record: Record) -> Iterator[Record]:
+    """One record for each row, with labels for indices, floats for scalars, tuples for vectors.
+
+    They are made as they are asked for, since many live ones keep the garbage collector busy.
+    """
     names = list(record)
-    return [Record(dict(zip(names, row))) for row in zip(*columns)]
+    for row in zip(*(_plain(record[name], record._labels.get(name)) for name in names)):
+        yield Record(dict(zip(names, row)))
 
 
-def _plain(values: Tensor, labels: Sequence[Any] | None) -> list[Any]:
+def _plain(values: Tensor, labels: Sequence[Any] | None) -> Iterable[Any]:
     def convert(value: Any) -> Any:
         if isinstance(value, list):
             return tuple(map(convert, value))
         return value if labels is None else labels[value]
 
-    rows = values.tolist()
-    if labels is None and values.ndim == 2:
-        return list(map(tuple, rows))
-    return rows if labels is None and values.ndim == 1 else list(map(convert, rows))
+    if values.ndim == 1:
+        return values.tolist() if labels is None else map(labels.__getitem__, values.tolist())
+    if labels is None and values.ndim == 2 and values.shape[1]:
+        return zip(*values.T.tolist())
+    return map(convert, values.tolist())

@@ -98,22 +98,27 @@ class Atoms(Rows):
         ``shifts``, ``[R, count, D]``, moves each component's atoms.
         """
         result = self.log_weight.new_zeros(len(values), count)
-        size, circular = max(2**20 // self.centre[0].numel(), 1), bool(columns.period.any())
+        size, usable = max(2**20 // self.log_weight.shape[1], 1), self.log_weight > -torch.inf
+        # Few atoms are near any one value, and the column with the tightest boxes finds them.
+        widths = (self.high - self.low)[usable].sum(0) / columns.spread
+        key = int(widths.masked_fill(columns.discrete | (columns.period > 0), torch.inf).argmin())
         for start in range(0, len(values), size):
             part = slice(start, start + size)
             own = image[part] if len(self) > 1 else image[:1]
-            centres = self.centre[own]
+            centres, near = self.centre[..., key][own], usable[own]
             if shifts is not None:
-                centres = centres + shifts[part].take_along_dim(self.component[own, :, None], 1)
-            gap = (
-                columns.difference(values[part, None], centres)
-                if circular
-                else values[part, None] - centres
-            )
-            inside = ((gap >= self.low[own]) & (gap <= self.high[own])).all(2)
-            rows, index = (inside & (self.log_weight[own] > -torch.inf)).nonzero(as_tuple=True)
+                centres = centres + shifts[part, :, key].take_along_dim(self.component[own], 1)
+            gap = values[part, None, key] - centres
+            within = (gap >= self.low[..., key][own]) & (gap <= self.high[..., key][own])
+            rows, index = (near & (within | (columns.period[key] > 0))).nonzero(as_tuple=True)
             atoms = self.pick(image[part][rows], index)
-            terms = atoms.log_weight + atoms.log_density(gap[rows, index], columns)
+            centres = atoms.centre
+            if shifts is not None:
+                centres = centres + shifts[part][rows, atoms.component]
+            gap = columns.difference(values[part][rows], centres)
+            inside = ((gap >= atoms.low) & (gap <= atoms.high)).all(1).nonzero()[:, 0]
+            rows, atoms = rows[inside], atoms[inside]
+            terms = atoms.log_weight + atoms.log_density(gap[inside], columns)
             result[part].index_put_((rows, atoms.component), terms.exp(), accumulate=True)
         return result.log()
 
