@@ -87,7 +87,8 @@ def posteriors(options):
         [],
     )
     if find_spec("blackjax"):
-        systems["BlackJAX, 100"] = peers.blackjax_smc(SIGMA, 100)
+        for moves in (60, 120, 240):
+            systems[f"BlackJAX, {moves} moves"] = peers.blackjax_smc(SIGMA, 100, moves)
     print(f"{'a whole posterior':24}{'CPU ms':>8}{'wholly right':>14}{'sd of log evidence':>20}")
     for name, system in systems.items():
         system(tensors[0], 0)

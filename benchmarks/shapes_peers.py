@@ -83,7 +83,7 @@ def colour_errors(pixels):
     return np.square(np.asarray(pixels)[None] - colours).sum(1).astype("f4")
 
 
-def blackjax_smc(sigma, particles, moves=60):
+def blackjax_smc(sigma, particles, moves):
     """``(pixels, seed) -> (log evidence, objects)``, by adaptive tempering from the prior.
 
     Each move redraws one slot from the prior, relabels it or shifts it. For speed it scores only

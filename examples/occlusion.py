@@ -73,9 +73,9 @@ figure = Figure((9, 3.6), layout="constrained")
 strip, chart = figure.subplots(2, 1, height_ratios=[1, 2])
 strip.imshow(to_image(torch.cat([image[:, 28:100, 72:168] for image in frames], 2)))
 strip.set_axis_off()
-for (name, label), chance in zip(TRUTH.items(), (1 / 3, 1 / 8, 1 / 2)):
-    (line,) = chart.plot([each[name] for each in found], "o-", label=f"P({label})")
-    chart.axhline(chance, color=line.get_color(), linestyle=":", linewidth=1)
+for (name, label), chance, ink in zip(TRUTH.items(), (1 / 3, 1 / 8, 1 / 2), ("C0", "C2", "C7")):
+    chart.plot([each[name] for each in found], "o-", color=ink, label=f"P({label})")
+    chart.axhline(chance, color=ink, linestyle=":", linewidth=1)
 chart.set(xlim=(-0.5, len(offsets) - 0.5), ylim=(0, 1.05), xlabel="offset (dotted: the prior)")
 chart.set_xticks(range(len(offsets)), map(str, offsets))
 chart.legend(loc="lower left")

@@ -50,6 +50,8 @@ class Windowed(ABC):
     ordered = True
     #: Whether a pixel is either covered or not, with no antialiasing.
     hard_edged = False
+    #: Near a highlight brighter than this, an image may be any amount brighter and still fit.
+    glare: float | None = None
 
     def __init__(self, size: tuple[int, int]) -> None:
         if len(size) != 2 or min(size) < 1 or size[0] * size[1] > reading.MAX_PIXELS:

@@ -25,6 +25,7 @@ from programs.scene import Scene
 #: The most that the check rejects of images that the program itself made.
 FALSE_ALARMS = 0.01
 SIDES = (1, 3, 7, 15)
+_BLOOM = 7  # the pixels across which a highlight spreads
 _OUTLANDISH = 100.0  # nats by which a world may be less likely than any draw from its prior
 # Compression and resizing shift flat colours a little, and bright ones more, and correlate noise.
 _SHIFT, _TINT, _CORRELATION = 0.03, 0.08, 2.0
@@ -67,6 +68,9 @@ def worst_misfit(
         # Smoothing spreads clipped noise into a haze. Only roughness shows that it was noise.
         roughness = float((gap - gap.roll(2, -1)).abs().median())
         tolerance = max(tolerance, _SHIFT + min(float(given.scale.median()), 2 * roughness))
+    if (level := getattr(scene.renderer, "glare", None)) is not None:
+        glare = functional.max_pool2d(mean.amax(0, keepdim=True), _BLOOM, 1, _BLOOM // 2) > level
+        gap = gap.masked_fill(glare & (gap > 0), 0.0)
     if gap.abs().max() <= tolerance:
         return None
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from inference.scenes.dimming import Dimmer
 from inference.scenes.pilot import Pilot
 from inference.scenes.scoring import Scorer
 from programs.batch import Scenes
@@ -85,6 +86,7 @@ class Haze:
     edges: Tensor  #: the running total of all the tables' cells, from 0. Each table sums to 1
     rate: Tensor  #: ``[B]``: the mean likelihood ratio of one more object from the prior
     share: Tensor  #: ``[B]``: the table's part of that. The rest is drawn from the prior
+    dimmer: Dimmer | None
 
     @staticmethod
     def of(pilot: Pilot, hidden: Tensor, plain_rate: Tensor) -> "Haze | None":
@@ -120,7 +122,9 @@ class Haze:
         table_of[rows] = torch.arange(len(rows), device=rows.device)
         edges = torch.cat([rate.new_zeros(1), *tables])
         whole = rate + plain_rate
-        return Haze(prior, templates.labels, frame, table_of, edges, whole, rate / whole)
+        precision = torch.zeros_like(rate).index_copy_(0, rows, weight.mean((1, 2, 3)).double())
+        dimmer = Dimmer.of(prior, pilot.explorer.traits.amplitude, precision)
+        return Haze(prior, templates.labels, frame, table_of, edges, whole, rate / whole, dimmer)
 
     def draw(self, image: Tensor, world: Tensor) -> Tensor:
         """One object for each entry of ``image``. Other sites follow their prior."""
@@ -133,7 +137,10 @@ class Haze:
         chosen = objects[rows]
         chosen[:, prior.columns.discrete] = self.labels[cell // (height * width) % len(self.labels)]
         chosen[:, prior.location] = corner + torch.rand_like(chosen[:, :2])
-        return prior.each.run(objects.index_copy_(0, rows, chosen), world, "draw").values
+        objects.index_copy_(0, rows, chosen)
+        if self.dimmer is not None:
+            self.dimmer.fill(objects, image)
+        return prior.each.run(objects, world, "draw").values
 
     def log_density(self, run: Run, image: Tensor) -> Tensor:
         """Of :meth:`draw`, for the objects that the prior scored as ``run``."""
@@ -146,4 +153,5 @@ class Haze:
         sites = enumerate(prior.each.layout)
         others = [index for index, site in sites if not site.discrete and site.name != "position"]
         own = (self.share[image] * chance).log() + run.log_probs[:, others].sum(1)
-        return torch.logaddexp(own, run.log_prior + (-self.share[image]).log1p())
+        density = torch.logaddexp(own, run.log_prior + (-self.share[image]).log1p())
+        return density if self.dimmer is None else density + self.dimmer.log_tilt(run, image)

@@ -21,6 +21,7 @@ class Amplitude:
 
     column: int
     rate: float | None
+    energy: float = 1.0  #: the summed squared contrast of a typical object with one unit of light
 
     def of(self, value: Tensor) -> Tensor:
         return value if self.rate is None else (self.rate * value).exp()
@@ -130,6 +131,7 @@ def _amplitude(scorer: Scorer, column: int, energy: Tensor) -> Amplitude | None:
     for rate in (None, float((gains.log() / (after - before)).median())):
         amplitude = Amplitude(column, rate)
         if torch.allclose(amplitude.of(after) / amplitude.of(before), gains, 0.02):
+            amplitude.energy = float((energy / amplitude.of(before).square()).median())
             return amplitude
     return None
 

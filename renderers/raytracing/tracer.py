@@ -45,6 +45,7 @@ class RayTracer(Windowed):
 
     exact = False  # shadows, reflections and bounced light reach everywhere
     ordered = False
+    glare = 0.95  # a lamp mirrored in flat metal burns out far more in real images
 
     def __init__(self, size: tuple[int, int] = (240, 160), **constants: Any) -> None:
         super().__init__(size)

@@ -8,6 +8,7 @@ import torch
 
 import inference
 from inference.scenes import moves, sampling
+from inference.scenes.dimming import Dimmer
 from inference.scenes.proposal import Proposal
 from inference.scenes.splitting import split_or_merge
 from tests.paper import tiny
@@ -80,6 +81,11 @@ def test_a_weight_that_counts_lists_as_sets_is_caught(monkeypatch):
 
     monkeypatch.setattr(Proposal, "log_densities", wrong)
     assert errors("plain")[0].max() > 6
+
+
+def test_dim_births_without_their_density_are_caught(monkeypatch):
+    monkeypatch.setattr(Dimmer, "log_tilt", lambda self, run, image: 0.0)
+    assert errors("field", schedule=[1.0], particles=4000)[0].max() > 5
 
 
 def drift(name, move, monkeypatch):
