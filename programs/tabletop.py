@@ -48,7 +48,7 @@ def studio_world() -> None:
 def clevr(world: Record) -> None:
     pyro.sample("shape", Choice(*studio.SHAPES))
     # The margins favour small objects, and these odds restore the generator's 53% of them.
-    pyro.sample("size", Choice(*studio.RADII, probs=[0.42, 0.58]))
+    pyro.sample("size", Choice(*studio.RADII, probs=[0.44, 0.56]))
     pyro.sample("color", Choice(*studio.COLORS))
     pyro.sample("material", Choice(*studio.MATERIALS))
     pyro.sample("rotation", Angle(90.0))

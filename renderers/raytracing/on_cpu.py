@@ -16,13 +16,13 @@ from renderers.raytracing.lanes import TILE, store_tile, tile_offsets
 from renderers.raytracing.shading import trace
 from renderers.raytracing.staging import set_stage
 from renderers.raytracing.studio import BODY, LAMP, LAMPS, VIEW
-from renderers.raytracing.vectors import routine
+from renderers.raytracing.vectors import inline
 
 _OPTIONS = {"cache": True, "nogil": True, "fastmath": True, "error_model": "numpy"}
 _JOB_PIXELS = 2**14  # fewer are not worth handing to another thread
 
 
-@routine
+@inline
 def _paint_strips(first: int, last: int, corners: Any, records: Any, pixels: Any) -> None:
     views, lamps, bodies, looks = records
     height, width = pixels.shape[2:]

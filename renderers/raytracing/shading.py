@@ -19,7 +19,6 @@ from renderers.raytracing.vectors import (
     maximum,
     minimum,
     minus,
-    routine,
     saturate,
     scaled,
     triple,
@@ -48,7 +47,7 @@ def _touches(box: Any, tile: tuple[int, int, int]) -> bool:
     return (x + side > box[0]) & (x < box[2]) & (y + side > box[1]) & (y < box[3])
 
 
-@routine
+@inline
 def _floor(point: Vector, tile: Any, blur: Value, stage: Any) -> Vector:
     """The floor's radiance. Only shadows whose boxes touch the tile (x, y, side) are traced."""
     view, lamps, bodies, look = stage
@@ -128,7 +127,7 @@ def _mirror(slot: int, point: Vector, ray: Vector, blur: Value, stage: Any) -> V
     return seen
 
 
-@routine
+@inline
 def _solid(slot: int, nearest: Vector, ray: Vector, stage: Any) -> Vector:
     """The radiance of one object."""
     view, lamps, bodies, look = stage

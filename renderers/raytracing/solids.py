@@ -20,7 +20,6 @@ from renderers.raytracing.vectors import (
     maximum,
     minimum,
     minus,
-    routine,
     saturate,
     triple,
     turned,
@@ -79,7 +78,7 @@ def miss(body: Any, nearest: Vector, ray: Vector, rounded: bool) -> Value:
     return _miss_cube(nearest, ray, body.radius, rounded)
 
 
-@routine
+@inline
 def blocked(body: Any, start: Vector, ray: Vector, spread: Value, blur: Value) -> Value:
     """The share of a beam that a solid stops. Its half-width is ``blur + spread * distance``."""
     offset = minus(start, triple(body.centre))

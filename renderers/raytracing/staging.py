@@ -27,7 +27,6 @@ from renderers.raytracing.vectors import (
     maximum,
     minimum,
     minus,
-    routine,
     scaled,
     triple,
     unit,
@@ -81,7 +80,7 @@ def _light(view: Any, lamps: Any, look: Any, world: Any) -> None:
     view.tilt = look.wall_tilt * tilt
 
 
-@routine
+@inline
 def _bound(box: Any, body: Any, view: Any, lamp: Any, blur: float, shadow: bool) -> None:
     """The box in the frame round an object, or round its shadow from ``lamp``."""
     eye, centre = triple(view.eye), triple(body.centre)
@@ -155,7 +154,7 @@ def _farness(values: Any, eye: Vector) -> float:
     return x * x + y * y - radius * radius
 
 
-@routine
+@inline
 def set_stage(objects: Any, world: Any, size: tuple[int, int], stage: Any) -> None:
     """Fill one window's records.
 

@@ -15,8 +15,8 @@ Vector = Any
 
 anywhere = bool
 _OPTIONS = {"fastmath": True, "error_model": "numpy", "_nrt": False}
+# A function left apart would round differently in the process that compiled it than from the cache.
 inline = register_jitable(forceinline=True, **_OPTIONS)
-routine = register_jitable(**_OPTIONS)
 
 
 def _for_numbers(function: Any) -> Any:

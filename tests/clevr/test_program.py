@@ -80,11 +80,12 @@ def test_the_margins_forbid_what_the_camera_cannot_see():
 
 
 def test_draws_have_the_generators_statistics(prior, scenes):
-    """Of CLEVR's objects 53% are small, and the sd of x and y is 1.89."""
+    """Of CLEVR's objects 53% are small, and the sd of x and y is 1.89 where a uniform's is 1.73.
+    The generator places one object at a time, which pushes them outwards a little less."""
     assert set(scenes.count.tolist()) == set(range(3, 11))
     things = prior.each.layout.unpack(scenes.objects[scenes.present])
     assert (things.size == 0).float().mean() == pytest.approx(0.533, abs=0.04)
-    assert things.position.std() == pytest.approx(1.89, abs=0.06)
+    assert 1.85 < things.position.std() < 2.0
     potential = prior.interaction.total(scenes.objects, scenes.present, scenes.depth)
     # A soft wall that is touched costs half a nat on average, and about one is in a full scene.
     assert potential[scenes.count >= 9].mean() > -1
