@@ -78,7 +78,7 @@ def f1(detections, truths):
 def stars(scene, guide, options):
     import sep
 
-    truth = scene.simulate(options.scenes, seed=2027)
+    truth = scene.simulate(options.scenes, seed=options.seed)
     images = [image[0].numpy().astype("uint16") for image in truth.images]
     places = [[star["position"] for star in field] for field in truth.objects]
     posteriors = infer(scene, images, guide)
@@ -127,7 +127,7 @@ def garden(scene, guide, options):
     with torch.no_grad():
         torch.manual_seed(0)
         slots = network(
-            torch.stack(scene.simulate(100, noise=1.5, seed=2027).images), scene.max_objects
+            torch.stack(scene.simulate(100, noise=1.5, seed=options.seed).images), scene.max_objects
         )
         likely = slots.presence > 0.1
         values = network.heads.draw(slots.features[likely].expand(50, -1, -1))
@@ -152,7 +152,7 @@ def garden(scene, guide, options):
 
 
 def counted(scene, guide, options, noise=0.1):
-    truth = scene.simulate(options.scenes, noise=noise, seed=2027)
+    truth = scene.simulate(options.scenes, noise=noise, seed=options.seed)
     posteriors = infer(scene, truth.images, guide)
     right = sum(len(each.best()) == len(real) for each, real in zip(posteriors, truth.objects))
     commonest = np.bincount([len(real) for real in truth.objects]).max()
@@ -174,6 +174,7 @@ def main():
     parser.add_argument("--guides", type=Path, help="(default: none, for a search from the prior)")
     parser.add_argument("--data", type=Path)
     parser.add_argument("--scenes", type=int, default=40)
+    parser.add_argument("--seed", type=int, default=2027, help="of the simulations")
     options = parser.parse_args()
     torch.set_num_threads(1)
     scene = getattr(import_module(f"examples.{options.example}"), options.example)

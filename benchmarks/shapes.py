@@ -13,6 +13,7 @@ import resource
 import statistics
 import time
 from importlib.util import find_spec
+from itertools import product
 
 import numpy as np
 import torch
@@ -90,11 +91,13 @@ def posteriors(options):
         for moves in (60, 120, 240):
             systems[f"BlackJAX, {moves} moves"] = peers.blackjax_smc(SIGMA, 100, moves)
     print(f"{'a whole posterior':24}{'CPU ms':>8}{'wholly right':>14}{'sd of log evidence':>20}")
-    for name, system in systems.items():
+    for system in systems.values():
         system(tensors[0], 0)
-        runs = [
-            [timed(system, pixels, seed) for seed in range(options.seeds)] for pixels in tensors
-        ]
+    # The systems take turns, so that a change in the machine's speed falls on all alike.
+    timings = {name: [[] for _ in tensors] for name in systems}
+    for seed, (index, pixels), name in product(range(options.seeds), enumerate(tensors), systems):
+        timings[name][index].append(timed(systems[name], pixels, seed))
+    for name, runs in timings.items():
         seconds = statistics.median(took for row in runs for took, _ in row)
         right = [
             wholly_right(found, truth)
@@ -143,12 +146,15 @@ def scoring(options, count=1000, objects=5):
             )
     print(f"{'scoring':24}{'particles a second':>20}")
     clock = time.process_time if device.type == "cpu" else time.perf_counter
-    for name, system in systems.items():
+    for system in systems.values():
         np.testing.assert_allclose(system(), systems["unrender"](), rtol=1e-4)
+    seconds = {name: [] for name in systems}
+    for _, name, _ in product(range(10), systems, range(10)):
         start = clock()
-        for _ in range(20):
-            system()
-        print(f"{name:24}{20 * count / (clock() - start):20,.0f}", flush=True)
+        systems[name]()
+        seconds[name].append(clock() - start)
+    for name, times in seconds.items():
+        print(f"{name:24}{count / statistics.median(times):20,.0f}", flush=True)
 
 
 def memory(options):

@@ -61,21 +61,32 @@ def _look_again(pilot: Pilot) -> None:
         pilot.settle(thoroughly=True)
 
 
+def _slivers(pilot: Pilot, rows: Tensor, extents: Tensor) -> Tensor:
+    """``[R, S]``: a few objects that may only be part of a larger neighbour."""
+    scenes, evidence, traits = pilot.scenes[rows], pilot.notes.evidence[rows], pilot.explorer.traits
+    touching = overlap(extents[:, :, None], extents[:, None]) & scenes.present[:, None]
+    # An object of any size may be two that abut, where sizes are free.
+    share = _SLIVER if traits.gridded else 1.0
+    lesser = touching & (evidence[:, :, None] < share * evidence[:, None].clamp(min=0))
+    lesser &= (scenes.present & (evidence > 0))[..., None]
+    if traits.smooth:  # fits are good here, and where light adds the sampler merges such pairs
+        labels = scenes.objects[..., pilot.prior.columns.discrete]
+        lesser &= (labels[:, :, None] == labels[:, None]).all(3) & pilot.scorer.ordered
+    centres = extents.unflatten(2, (2, 2)).float().mean(2)
+    gaps = torch.cdist(centres, centres).masked_fill(~lesser, torch.inf).amin(2)
+    return gaps.isfinite() & (gaps.argsort(dim=1, stable=True).argsort(1) < _PLACES)
+
+
 def _plan(pilot: Pilot, rows: Tensor, extents: Tensor) -> tuple[Tensor, ...]:
     """Each trial's scene, kind, pixel and the slot that it drops."""
-    scenes, evidence = pilot.scenes[rows], pilot.notes.evidence[rows]
+    scenes = pilot.scenes[rows]
     troubled = pilot.trouble[rows, :, 0].isfinite()
     # Misfits everywhere are the program's, and no search would mend them.
     mendable = (troubled.sum(1) <= 8 + scenes.count // 4)[:, None]
     row, peak = (troubled & mendable)[:, :_PLACES].nonzero(as_tuple=True)
     pixels = pilot.trouble[rows[row], peak]
 
-    touching = overlap(extents[rows, :, None], extents[rows, None]) & scenes.present[:, None]
-    # An object of any size may be two that abut, where sizes are free.
-    share = 1.0 if pilot.explorer.traits.rough else _SLIVER
-    slivers = (touching & (evidence[:, :, None] < share * evidence[:, None].clamp(min=0))).any(2)
-    slivers &= scenes.present & mendable & (not pilot.explorer.traits.smooth) & (evidence > 0)
-    owner, slot = (slivers & (slivers.cumsum(1) <= _PLACES)).nonzero(as_tuple=True)
+    owner, slot = (_slivers(pilot, rows, extents[rows]) & mendable).nonzero(as_tuple=True)
     centres = extents[rows[owner], slot].view(-1, 2, 2).float().mean(1)
     kinds = [torch.full_like(each, kind) for kind, each in enumerate((row, row, owner))]
     return (
