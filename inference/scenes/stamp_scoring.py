@@ -5,6 +5,8 @@ would add to the log likelihood at each pixel, summed along rows. A run of one c
 two lookups, and only the pixels that another object hides are visited singly, to take them out.
 """
 
+from weakref import WeakKeyDictionary
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -13,13 +15,16 @@ from inference.scenes.observations import Observation
 from inference.scenes.scoring import Hypotheses, Scorer, enclose, overlap
 from programs.batch import Scenes
 from programs.likelihoods import Given
+from programs.prior import Prior
 from programs.scene import Scene
 from renderers import Sprites
 from renderers.atlas import Stamps
+from renderers.hashing import first_of_each
 from renderers.windowed import crop
 
 _MOST_ENTRIES = 2**24  # 128 MB of tables
 _WORTH_A_TABLE = 16  # candidates
+_BACKDROPS: WeakKeyDictionary[Prior, Tensor] = WeakKeyDictionary()
 
 
 def make_scorer(scene: Scene, observations: list[Observation], device: torch.device) -> Scorer:
@@ -36,16 +41,31 @@ def _sum_runs(tables: Tensor, origin: Tensor, stamp: Tensor, stamps: Stamps) -> 
     return (ends[:, 1] - ends[:, 0]).sum(1)
 
 
+def _covers(stamps: Stamps, stamp: Tensor, shift: Tensor) -> Tensor:
+    """``[R, side * side]``: a window at ``shift`` on each stamp's mask, padded by a side all round."""
+    side = stamps.pixels.shape[1]
+    lines = functional.pad(stamps.pixels > 0, (side,) * 4).view(-1).unfold(0, side, 1)
+    rows = (stamp * 3 * side + shift[:, 1])[:, None] + torch.arange(side, device=stamp.device)
+    return lines.index_select(0, (rows * 3 * side + shift[:, :1]).view(-1)).view(len(stamp), -1)
+
+
+def _union(masks: Tensor, group: Tensor) -> Tensor:
+    """Each group's union. Most groups have one mask, and copying is far cheaper than adding."""
+    first = first_of_each(group)[0]
+    rest = torch.ones_like(group, dtype=torch.bool).index_fill_(0, first, False).nonzero()[:, 0]
+    return masks.index_select(0, first).index_add_(0, group[rest], masks.index_select(0, rest))
+
+
 class StampScorer(Scorer):
     def __init__(self, scene: Scene, observations: list[Observation], device: torch.device) -> None:
         super().__init__(scene, observations, device)
         assert isinstance(scene.renderer, Sprites)
         self.sprites = scene.renderer
-        nothing = self.prior.survey.new_zeros(1, 1)
-        empty = Scenes(
-            self.prior.survey[None, :1], nothing.bool(), nothing, nothing[:, :0], nothing[0].long()
-        )
-        self.backdrop = scene.render(empty)[0]
+        if self.prior not in _BACKDROPS:
+            nothing = self.prior.survey.new_zeros(1, 1)
+            parts = nothing.bool(), nothing, nothing[:, :0], nothing[0].long()
+            _BACKDROPS[self.prior] = scene.render(Scenes(self.prior.survey[None, :1], *parts))[0]
+        self.backdrop = _BACKDROPS[self.prior]
         self._built_for: tuple[int, ...] = ()
 
     def _reset(self, stamps: Stamps) -> None:
@@ -176,13 +196,9 @@ class StampScorer(Scorer):
 
         lower, upper = self._stacked(scenes, rows, slots, stamps.boxes[stamp] + corner.repeat(1, 2))
         if len(lower):
-            covers = (
-                functional.pad(stamps.pixels > 0, (side,) * 4).unfold(1, side, 1).unfold(2, side, 1)
-            )
             shift = corner[lower] - corner[upper] + side
-            cover = covers[stamp[upper], shift[:, 1], shift[:, 0]].flatten(1)
             covered, which = lower.unique(return_inverse=True)
-            hidden = cover.new_zeros(len(covered), side * side).index_add_(0, which, cover)
+            hidden = _union(_covers(stamps, stamp[upper], shift), which)
             inks = stamps.pixels.flatten(1).index_select(0, stamp[covered]).mul_(hidden)
             owner, spot = inks.nonzero(as_tuple=True)
             within = torch.arange(side * side, device=self.device)
