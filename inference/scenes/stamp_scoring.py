@@ -42,7 +42,7 @@ def _sum_runs(tables: Tensor, origin: Tensor, stamp: Tensor, stamps: Stamps) -> 
 
 
 def _covers(stamps: Stamps, stamp: Tensor, shift: Tensor) -> Tensor:
-    """``[R, side * side]``: a window at ``shift`` on each stamp's mask, padded by a side all round."""
+    """``[R, side * side]``: a window at ``shift`` on each stamp's padded mask."""
     side = stamps.pixels.shape[1]
     lines = functional.pad(stamps.pixels > 0, (side,) * 4).view(-1).unfold(0, side, 1)
     rows = (stamp * 3 * side + shift[:, 1])[:, None] + torch.arange(side, device=stamp.device)
