@@ -5,7 +5,7 @@ from scipy.optimize import linear_sum_assignment
 
 import inference
 import programs
-from inference.scenes import polishing, worlds
+from inference.scenes import checking, polishing, worlds
 from inference.scenes.appraisal import Appraiser
 from inference.scenes.observations import observe
 from inference.scenes.scoring import Scorer
@@ -67,3 +67,16 @@ def test_a_warp_that_is_stuck_behind_the_margins_slides_home(scenes):
         turned = worlds.vary(appraiser, true, appraiser.prior.wrap(objects), world)[0]
         found = polishing.finish(appraiser, worlds.adopt(appraiser, true, turned))[0]
     assert abs(found.world[0, turn]) < 1.5
+
+
+@pytest.mark.parametrize(
+    ("highlight", "change", "fits"), [(1, 1, True), (0, 1, False), (1, -1, False)]
+)
+def test_only_a_highlight_may_burn_out(scenes, highlight, change, fits):
+    scene = scenes[:1]
+    mean = programs.clevr.render(scene)[0].clone()
+    mean[:, 10:20, 10:20] = torch.tensor([0.5 + 0.5 * highlight, 0.5, 0.5])[:, None, None]
+    image = mean.clone()
+    image[1, 10:20, 10:20] += 0.4 * change
+    seen = observe(programs.clevr, image.mul(255).round().byte().permute(1, 2, 0).numpy())
+    assert (checking.worst_misfit(programs.clevr, seen, scene, mean) is None) == fits
