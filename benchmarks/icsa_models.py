@@ -18,8 +18,8 @@ import programs
 from guides import storage
 from guides.guide import Guide
 from guides.slot_attention import SlotAttention, assign
-from inference.compilation import optimizers
-from inference.training import train
+from inference.learning.compilation import optimizers
+from inference.learning.training import train
 from programs.batch import Scenes
 from programs.context import resolve_device, seeded
 from programs.flat_shapes import SIDE, build

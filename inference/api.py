@@ -16,15 +16,15 @@ from typing import Any
 
 import torch
 
-from inference import models
-from inference.engine import Plan
-from inference.marginals import Exact
-from inference.posterior import Posterior
-from inference.preparing import prepare
-from inference.resampling import SCHEMES
-from inference.sequential import Filter
-from inference.stepping import is_sequential
-from inference.tempering import checked_schedule
+from inference.diagnostics.posterior import Posterior
+from inference.enumeration.marginals import Exact
+from inference.models import sampler
+from inference.models.filter import Filter
+from inference.models.preparing import prepare
+from inference.models.stepping import is_sequential
+from inference.particles.loop import Plan
+from inference.particles.resampling import SCHEMES
+from inference.particles.tempering import checked_schedule
 from programs.context import Device, default_device, resolve_device, seeded
 from programs.scene import Scene
 
@@ -158,7 +158,7 @@ def exact(
     The program is a Pyro model, or a chain with ``init`` and ``step``; the arguments are those of
     :func:`smc`. It is refused if a table would have more than 2^24 entries.
     """
-    from inference import chains, elimination  # these set funsor's backend for the process
+    from inference.enumeration import chains, elimination  # these set funsor's backend
 
     args, kwargs = checked_call(program, args, kwargs)
     if isinstance(program, Scene):
@@ -265,5 +265,5 @@ def _infer(
             return Filter(program, guide, observation, plan, args, kwargs, resample).run()
         vectorized = prepare(program, observation, guide, where, args, kwargs, mask)
         if method == "smc":
-            return models.temper(vectorized, plan, options.get("schedule"))
-        return models.weigh(vectorized, plan, options.get("calibrate"))
+            return sampler.temper(vectorized, plan, options.get("schedule"))
+        return sampler.weigh(vectorized, plan, options.get("calibrate"))

@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as distributed
 
-from inference.training import rank_and_size
+from inference.learning.training import rank_and_size
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")

@@ -8,8 +8,8 @@ from torch import Tensor
 from guides.agents.inverse import Inverse
 from inference.agents.learning import movers
 from inference.api import CALIBRATION, smc
-from inference.posterior import Posterior
-from inference.tempering import solve_step
+from inference.diagnostics.posterior import Posterior
+from inference.particles.tempering import solve_step
 from programs.agents.chain import Mover
 from programs.agents.model import AgentModel, Factors, Steps
 from programs.agents.tracks import Tracks

@@ -7,7 +7,7 @@ import torch
 from pyro.infer import TraceEnum_ELBO
 from torch import Tensor
 
-from inference.variational import svi
+from inference.learning.svi import svi
 from programs.agents.looks import MEMORY, Situation
 from programs.agents.model import AgentModel, Steps
 from programs.agents.tracks import Tracks

@@ -14,8 +14,8 @@ from guides.agents.detection import Placement
 from guides.agents.perception import Perception, Sighting, glimpses
 from inference.agents import filtering, futures
 from inference.agents.reading import Reading, read
-from inference.posterior import Posterior
-from inference.variational import svi
+from inference.diagnostics.posterior import Posterior
+from inference.learning.svi import svi
 from programs.agents.chain import Mover
 from programs.agents.model import AgentModel
 from programs.agents.picture import Picture

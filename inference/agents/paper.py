@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from guides import storage
 from guides.agents.savi import SlotGuide
-from inference.variational import svi
+from inference.learning.svi import svi
 from programs.agents.relational import Annealing, RelationalModel, Sizes
 from programs.context import Device, resolve_device, seeded
 from renderers.video import Clip

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from guides.guide import Guide, load, shipped
-from inference.engine import Plan
+from inference.particles.loop import Plan
 from inference.scenes.observations import Observation, observe
 from inference.scenes.stamp_scoring import make_scorer
 from programs.context import derive_seed, seeded

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from inference.particles.tempering import accept
 from inference.scenes.proposal import Particles, Proposal
 from inference.scenes.scoring import Hypotheses, enclose, overlap, union
 from inference.scenes.traits import traits_of
-from inference.tempering import accept
 from programs.batch import take
 
 

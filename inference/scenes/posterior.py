@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from inference.engine import Outcome, Plan
-from inference.posterior import Calibration, Posterior
+from inference.diagnostics.posterior import Calibration, Posterior
+from inference.particles.loop import Outcome, Plan
 from inference.scenes import checking, summaries
 from inference.scenes.matching import Matched, Matcher
 from inference.scenes.observations import Observation
@@ -193,7 +193,7 @@ class ScenePosterior(Posterior):
         return found
 
     def _extra_groups(self, rows: Tensor) -> dict[str, Any]:
-        from inference.export import dataset
+        from inference.diagnostics.arviz import dataset
 
         matched, layout = self._matcher.others(self._best, DOUBTFUL), self._prior.each.layout
         kept = matched.found.double() @ self._matcher.weights >= DOUBTFUL

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from guides.guide import Guide
-from inference import engine
-from inference.engine import Plan
+from inference.particles import loop
+from inference.particles.loop import Plan
+from inference.particles.tempering import Tempering
 from inference.scenes import polishing
 from inference.scenes.exploring import Explorer
 from inference.scenes.freezing import freeze
@@ -20,7 +21,6 @@ from inference.scenes.scoring import Scorer
 from inference.scenes.searching import search
 from inference.scenes.splitting import split_or_merge
 from inference.scenes.traits import traits_of
-from inference.tempering import Tempering
 
 _MOST_STAGES = 40
 _MOST_FRUGAL_STAGES = 8
@@ -155,7 +155,7 @@ def sample(
     stages, frugal = SceneTempering(freeze(pilot), plan, schedule), polishing.applies(scorer)
     if frugal and polishing.hopeless(scorer, pilot.view).all():  # nothing to be exact about
         stages.max_stages, frugal = 1, False
-    outcome = engine.run(stages, plan)
+    outcome = loop.run(stages, plan)
     stages.settle_counts(outcome.log_weights)
     if frugal:
         stages.diversify(outcome.log_weights)

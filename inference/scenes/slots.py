@@ -23,7 +23,7 @@ import torch
 from torch import Tensor
 
 from guides.guide import Guide
-from inference.engine import Plan
+from inference.particles.loop import Plan
 from inference.scenes.scoring import Scorer
 from programs.batch import Scenes, take
 

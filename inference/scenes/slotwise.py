@@ -18,8 +18,8 @@ import torch
 from torch import Tensor
 
 from guides.guide import Guide
-from inference import engine
-from inference.engine import Plan
+from inference.particles import loop
+from inference.particles.loop import Plan
 from inference.scenes.observations import Observation
 from inference.scenes.posterior import ScenePosterior, collect
 from inference.scenes.scoring import Scorer
@@ -148,6 +148,6 @@ def resample_by_object(
     if align not in ALIGNMENTS:
         raise ValueError(f"align must be one of {list(ALIGNMENTS)}, not {align!r}")
     stages = ByObject(scorer, guide, plan, align)
-    outcome = engine.run(stages, plan)
+    outcome = loop.run(stages, plan)
     warnings = [[_INEXACT]] * plan.problems if align == "distance" else None
     return collect(scorer, observations, stages.scenes, outcome, plan, warnings=warnings)

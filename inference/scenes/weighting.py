@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from guides.guide import Guide
-from inference import engine
-from inference.engine import Plan, Stages
-from inference.posterior import Calibration
+from inference.diagnostics.posterior import Calibration
+from inference.particles import loop
+from inference.particles.loop import Plan, Stages
+from inference.particles.tempering import calibrated_outcome
 from inference.scenes.observations import Observation
 from inference.scenes.posterior import ScenePosterior, collect
 from inference.scenes.residuals import noise_profile
 from inference.scenes.scoring import Scorer
 from inference.scenes.slots import Doubt, SlotProposal
-from inference.tempering import calibrated_outcome
 from programs.batch import Scenes
 from programs.likelihoods import Gaussian
 
@@ -128,7 +128,7 @@ def weigh(
         )
         stages.scenes = proposal.with_strays(scenes, sceptical)
         stages.log_ratio = proposal.log_ratio(stages.scenes, sceptical)
-    outcome = engine.run(stages, plan)
+    outcome = loop.run(stages, plan)
     posteriors = collect(scorer, observations, stages.scenes, outcome, plan)
     if calibrate is not None:
         _calibrate(stages, posteriors, calibrate)

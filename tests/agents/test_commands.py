@@ -13,7 +13,7 @@ from PIL import Image
 
 from benchmarks.agents_agency import discovered, figures, save_h264
 from guides import storage
-from inference import training
+from inference.learning import training
 from unrender import agents
 from unrender.agents import discovery
 from unrender.cli import main

@@ -74,7 +74,9 @@ def test_the_filter_agrees_with_exact_and_a_wrong_weight_does_not(observer, case
 def test_calibration_lowers_the_power_only_when_the_ess_would_collapse(observer, cases):
     sharp = torch.linspace(0, -200, 1000)
     assert _power(sharp / 200) == 1
-    assert inference.engine.effective_size(_power(sharp) * sharp) == pytest.approx(100, rel=0.02)
+    assert inference.particles.loop.effective_size(_power(sharp) * sharp) == pytest.approx(
+        100, rel=0.02
+    )
     chain = observer.mover(*cases[0])
     flat = Mover(chain.factors, chain.me, chain.log_odds, lambda weights: torch.zeros(()))
     posterior = inference.smc(flat, range(len(flat)), guide=Inverse(flat), particles=200, seed=0)

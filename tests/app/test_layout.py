@@ -33,7 +33,9 @@ def test_a_package_imports_only_those_below_it(package):
 
 def test_the_engine_knows_nothing_of_images_objects_or_agents():
     topics = ("renderers", "guides", "programs.scene", "programs.agents", "inference.scenes")
-    assert not [name for name in imports(ROOT / "inference/engine.py") if name.startswith(topics)]
+    assert not [
+        name for name in imports(ROOT / "inference/particles/loop.py") if name.startswith(topics)
+    ]
 
 
 @pytest.mark.parametrize("name", LAYERS)

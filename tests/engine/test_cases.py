@@ -13,7 +13,7 @@ import torch
 from pyro.infer.autoguide import AutoDelta
 
 import inference
-from inference import tempering
+from inference.particles import tempering
 from tests.engine.references import (
     PAIR_EVIDENCE,
     RUNS,

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import inference
-from inference.engine import Outcome
-from inference.posterior import Posterior, pareto_k
+from inference.diagnostics.posterior import Posterior, pareto_k
+from inference.particles.loop import Outcome
 from tests.engine.references import Walk, normal_pair
 
 with warnings.catch_warnings():
@@ -177,7 +177,8 @@ def test_uniform_ranks_fail_no_more_often_than_stated():
     torch.manual_seed(0)
     trials = torch.ones(100, dtype=torch.bool)
     failed = [
-        not inference.ranking.Ranks({"x": row}, trials).passed for row in torch.rand(600, 100)
+        not inference.diagnostics.sbc.Ranks({"x": row}, trials).passed
+        for row in torch.rand(600, 100)
     ]
     assert sum(failed) <= 12
 

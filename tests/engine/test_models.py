@@ -10,9 +10,9 @@ from pyro import poutine
 from pyro.infer.autoguide import AutoMultivariateNormal, AutoNormal
 
 import inference
-from inference import glides
-from inference.collapsing import Labels
-from inference.tempering import Tempering
+from inference.models import kernels
+from inference.models.collapsing import Labels
+from inference.particles.tempering import Tempering
 from tests.engine.references import (
     PAIR_EVIDENCE,
     RUNS,
@@ -49,9 +49,9 @@ def test_gamma_poisson(resampling):
 
 
 def test_a_missing_jacobian_would_be_noticed(monkeypatch):
-    constrain = glides.FreeSpace.constrain
+    constrain = kernels.Unconstrained.constrain
     monkeypatch.setattr(
-        glides.FreeSpace, "constrain", lambda *given: (constrain(*given)[0], torch.zeros(()))
+        kernels.Unconstrained, "constrain", lambda *given: (constrain(*given)[0], torch.zeros(()))
     )
     evidence, mean = gamma_poisson_answer()
     with pytest.raises(AssertionError, match="off by"):

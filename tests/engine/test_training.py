@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from inference import training
+from inference.learning import training
 
 
 def fit(checkpoint=None, stop=None, job="line", steps=60):

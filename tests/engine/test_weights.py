@@ -5,9 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inference.engine import effective_size
-from inference.resampling import SCHEMES
-from inference.tempering import solve_step
+from inference.particles.loop import effective_size
+from inference.particles.resampling import SCHEMES
+from inference.particles.tempering import solve_step
 from tests.engine.references import assert_near
 
 each_scheme = pytest.mark.parametrize("scheme", SCHEMES)

@@ -2,7 +2,7 @@
 
 import torch
 
-from inference.engine import Outcome, Plan
+from inference.particles.loop import Outcome, Plan
 from inference.scenes.observations import observe
 from inference.scenes.posterior import collect
 from inference.scenes.scoring import Scorer

@@ -13,7 +13,7 @@ from guides import storage
 from guides.agents import camera
 from inference.agents.learning import NothingToLearn
 from inference.agents.observer import Observer
-from inference.training import rank_and_size
+from inference.learning.training import rank_and_size
 from programs.context import Device
 from renderers.video import Clip, find_clips
 from unrender import __version__, pages

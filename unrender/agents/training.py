@@ -18,7 +18,7 @@ from guides.agents.perception import Perception
 from inference.agents import paper
 from inference.agents.learning import learn
 from inference.agents.observer import KIND, Observer, fit_picture
-from inference.training import rank_and_size
+from inference.learning.training import rank_and_size
 from programs.agents.relational import Sizes
 from programs.agents.tracks import Tracks
 from programs.context import Device, resolve_device

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import inference
 from guides import storage
-from inference.training import rank_and_size
+from inference.learning.training import rank_and_size
 from unrender.scenes import loading
 
 

@@ -13,8 +13,8 @@ import torch
 import inference
 from guides import guide as guide_files
 from guides import storage
+from inference.learning.training import rank_and_size
 from inference.scenes.observations import observe
-from inference.training import rank_and_size
 from programs import ProgramError, Scene
 from renderers import reading
 from unrender import __version__, batches, inputs, results, spreading

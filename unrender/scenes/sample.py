@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from guides import storage
-from inference.training import rank_and_size
+from inference.learning.training import rank_and_size
 from programs.batch import Scenes
 from programs.context import derive_seed, seeded
 from programs.scene import Scene, check_frames

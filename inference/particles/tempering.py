@@ -12,7 +12,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from inference.engine import Outcome, Plan, Stages, effective_size
+from inference.particles.loop import Outcome, Plan, Stages, effective_size
 
 MAX_STAGES = 200
 _RANGE = 48.0  # the solver looks this many nats below the largest step

@@ -16,9 +16,9 @@ import torch
 from funsor import ops
 from torch import Tensor
 
-from inference.factors import table
-from inference.marginals import Exact, Marginal, check_size, combinations, every_value
-from inference.stepping import State, Weigher, step_arguments, with_nesting
+from inference.enumeration.factors import table
+from inference.enumeration.marginals import Exact, Marginal, check_size, combinations, every_value
+from inference.models.stepping import State, Weigher, step_arguments, with_nesting
 from programs.densities import ProgramError, log_density
 
 

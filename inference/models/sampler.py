@@ -11,20 +11,27 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from inference import engine
-from inference.collapsing import Labels
-from inference.engine import Plan
-from inference.glides import FreeSpace, Hamiltonian, Jump, Leap, Shape, Walk
-from inference.guided import PRIOR, PROPOSAL
-from inference.kernels import Entangled, Redraw, Swarm
-from inference.posterior import Calibration, Posterior
-from inference.tempering import Tempering, calibrated_outcome
+from inference.diagnostics.posterior import Calibration, Posterior
+from inference.models.collapsing import Labels
+from inference.models.gibbs import Entangled, Particles, Redraw
+from inference.models.guided import PRIOR, PROPOSAL
+from inference.models.kernels import (
+    DifferentialEvolution,
+    Hamiltonian,
+    Independence,
+    RandomWalk,
+    Shape,
+    Unconstrained,
+)
+from inference.particles import loop
+from inference.particles.loop import Plan
+from inference.particles.tempering import Tempering, calibrated_outcome
 from programs.context import seeded
 from programs.densities import ProgramError, total
 from programs.sites import Site, elementwise_support, innermost
 from programs.vectorized import Vectorized
 
-Move = Callable[[Swarm, Tensor], tuple[Swarm, Tensor]]
+Move = Callable[[Particles, Tensor], tuple[Particles, Tensor]]
 
 _KEEP, _KEEP_IN_FUNNEL = 0.6, 0.8  # of the ESS, at each stage
 _MOST_ROUNDS = 12
@@ -43,8 +50,8 @@ class ModelTempering(Tempering):
         script: list[list[Move]] | None = None,
     ) -> None:
         super().__init__(plan, _KEEP, schedule)
-        self.program, self.space = program, FreeSpace(program)
-        self.swarm = Swarm.of(program.sample(plan.total))
+        self.program, self.space = program, Unconstrained(program)
+        self.swarm = Particles.of(program.sample(plan.total))
         self.replaying, self.script = script is not None, script or []
         self.step, self.stride, self.jump_rate, self.smooth = 0.7, 0.5, 0.0, True
         self.redraws = []
@@ -119,7 +126,7 @@ class ModelTempering(Tempering):
         free, fits = self.space.release(self._moving.values), self._moving.log_likelihood
         shape, least = Shape.fit(free, fits), 20 + 8 * free.shape[1]
         if turn == 0 or self.jump_rate > 0.5:
-            self.jump_rate = self._apply(Jump(self.space, shape))
+            self.jump_rate = self._apply(Independence(self.space, shape))
             narrows = self.jump_rate < 0.4 * self._rates[-1].mean() - 0.01
             self.target = _KEEP_IN_FUNNEL if narrows else _KEEP
             if self.jump_rate > 0.5 and turn < 4:
@@ -127,7 +134,7 @@ class ModelTempering(Tempering):
         shares = [share for share in _INNER if share * len(free) >= least]
         if shares and free.shape[1] <= _MOST_JUMP_DIMENSIONS:
             inner = tuple(Shape.fit(free, fits, share) for share in shares)
-            rates = [self._apply(Jump(self.space, shape, inner=inner)) for _ in range(3)]
+            rates = [self._apply(Independence(self.space, shape, inner=inner)) for _ in range(3)]
             if rates[-1] > 0.3 and turn < 4:
                 return
         self.smooth &= not self.program.mappers["score"].loops
@@ -140,9 +147,9 @@ class ModelTempering(Tempering):
                 self.step = min(self.step * math.exp(1.5 * (rate - 0.75)), 1.3)
         # A model that steps or kinks has gradients, but they mislead.
         if not self.smooth or turn > 2:
-            rate = self._apply(Walk(self.space, shape, self.stride))
+            rate = self._apply(RandomWalk(self.space, shape, self.stride))
             self.stride = min(self.stride * math.exp(2 * (rate - 0.3)), 2.0)
-            self._apply(Leap(self.space, shape))
+            self._apply(DifferentialEvolution(self.space, shape))
 
     def _redraw(self, move: Redraw) -> Redraw:
         """Apply the move, and return it tuned to how often it was accepted."""
@@ -169,7 +176,7 @@ class ModelTempering(Tempering):
         )
         return f"site {name.removesuffix(PRIOR)!r} has {problem}"
 
-    def posterior(self, outcome: engine.Outcome, labels: Labels | None = None) -> Posterior:
+    def posterior(self, outcome: loop.Outcome, labels: Labels | None = None) -> Posterior:
         program, rows = self.program, self.swarm.values
         if labels is not None:
             program, rows = labels.program, labels.restore(program, rows)
@@ -219,10 +226,10 @@ def temper(program: Vectorized, plan: Plan, schedule: Sequence[float] | None) ->
         # tunes them, and the real runs repeat its moves.
         small = replace(plan, runs=1, particles=max(plan.particles, 500))
         rehearsal = ModelTempering(program, small, schedule)
-        engine.run(rehearsal, small)
+        loop.run(rehearsal, small)
         script = rehearsal.script
     stages = ModelTempering(program, plan, schedule, script)
-    return stages.posterior(engine.run(stages, plan), labels)
+    return stages.posterior(loop.run(stages, plan), labels)
 
 
 def _check_repeatable(program: Vectorized) -> None:
@@ -241,7 +248,7 @@ def _check_repeatable(program: Vectorized) -> None:
 
 def weigh(program: Vectorized, plan: Plan, fraction: float | None) -> Posterior:
     stages = ModelTempering(program, plan, [1.0])
-    outcome = engine.run(stages, plan)
+    outcome = loop.run(stages, plan)
     if fraction is None:
         return stages.posterior(outcome)
     terms = program.run(stages.swarm.values).log_likelihoods

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from inference.resampling import SCHEMES
+from inference.particles.resampling import SCHEMES
 
 
 class Stages(ABC):

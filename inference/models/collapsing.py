@@ -14,8 +14,8 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
-from inference.dependence import plates_of, scopes_of
-from inference.marginals import categorical, every_value
+from inference.enumeration.dependence import plates_of, scopes_of
+from inference.enumeration.marginals import categorical, every_value
 from programs.context import seeded
 from programs.densities import log_density, scaled_and_masked
 from programs.sites import Site, innermost

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from guides import storage
 from guides.guide import Guide
-from inference.muon import Muon
-from inference.training import rank_and_size, train
+from inference.learning.muon import Muon
+from inference.learning.training import rank_and_size, train
 from programs.batch import Scenes
 from programs.context import Device, derive_seed, resolve_device, seeded
 from programs.scene import Scene

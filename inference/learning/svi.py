@@ -10,7 +10,7 @@ from pyro.infer import ELBO, Trace_ELBO
 from torch import Tensor, nn
 
 from guides.storage import PathLike
-from inference import training
+from inference.learning import training
 from programs.context import Device, default_device, resolve_device, seeded
 
 

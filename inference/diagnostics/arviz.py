@@ -15,11 +15,11 @@ import torch
 import xarray
 from torch import Tensor
 
-from inference.resampling import systematic
+from inference.particles.resampling import systematic
 from programs.context import seeded
 
 if TYPE_CHECKING:
-    from inference.posterior import Posterior
+    from inference.diagnostics.posterior import Posterior
 
 
 def dataset(

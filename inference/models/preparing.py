@@ -10,7 +10,7 @@ import torch
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
-from inference.guided import guided
+from inference.models.guided import guided
 from programs.context import as_tensor, seeded
 from programs.densities import ProgramError, total
 from programs.vectorized import Vectorized

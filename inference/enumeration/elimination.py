@@ -16,8 +16,8 @@ import torch
 from funsor import ops
 from torch import Tensor
 
-from inference.factors import PLATE, Factors, Variable, table
-from inference.marginals import Exact, Marginal, categorical, check_size
+from inference.enumeration.factors import PLATE, Factors, Variable, table
+from inference.enumeration.marginals import Exact, Marginal, categorical, check_size
 from programs.context import seeded
 from programs.densities import ProgramError
 from programs.vectorized import Vectorized

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from inference.tempering import accept
+from inference.particles.tempering import accept
 from programs.batch import Rows
 from programs.densities import total
 from programs.sites import Site
@@ -17,7 +17,7 @@ from programs.vectorized import Run, Vectorized
 
 
 @dataclass
-class Swarm(Rows):
+class Particles(Rows):
     """Particles of a plain model, one for each row."""
 
     values: Tensor
@@ -26,10 +26,10 @@ class Swarm(Rows):
     log_likelihood: Tensor
 
     @staticmethod
-    def of(run: Run) -> "Swarm":
+    def of(run: Run) -> "Particles":
         log_prior = run.log_prior
         likelihood = total(run.log_likelihoods).masked_fill(log_prior == -torch.inf, -torch.inf)
-        return Swarm(
+        return Particles(
             run.values,
             run.log_probs,
             log_prior,
@@ -53,7 +53,7 @@ class Redraw:
     separately: bool = False
     stride: float | None = None
 
-    def __call__(self, swarm: Swarm, beta: Tensor) -> tuple[Swarm, Tensor]:
+    def __call__(self, swarm: Particles, beta: Tensor) -> tuple[Particles, Tensor]:
         site, count = self.site, len(beta)
         elements = site.fn.batch_shape.numel()
         chosen = torch.rand(count, elements, device=beta.device).argsort(1) < self.share * elements
@@ -65,7 +65,7 @@ class Redraw:
             stepped = swarm.values + (noise.abs() * self.stride).ceil() * noise.sign()
             proposed = self.program.run(self._mix(stepped, swarm.values, chosen))
         if not self.separately:
-            moved = Swarm.of(proposed)
+            moved = Particles.of(proposed)
             accepted = accept(self._others(moved, beta) - self._others(swarm, beta))
             return moved.where(accepted, swarm), accepted
         before, after = (
@@ -73,7 +73,7 @@ class Redraw:
         )
         gains = self._by_element(after, beta) - self._by_element(before, beta)
         chosen = accept(gains)
-        moved = Swarm.of(self.program.run(self._mix(proposed.values, swarm.values, chosen)))
+        moved = Particles.of(self.program.run(self._mix(proposed.values, swarm.values, chosen)))
         # The elements' gains add up to the whole's only if they act apart.
         start = self._others(swarm, beta)
         surplus = self._others(moved, beta) - start - gains.where(chosen, 0.0).sum(1)
@@ -86,7 +86,7 @@ class Redraw:
         mask[:, self.site.columns] = chosen.repeat_interleave(self.site.fn.event_shape.numel(), 1)
         return torch.where(mask, new, old)
 
-    def _others(self, swarm: Swarm, beta: Tensor) -> Tensor:
+    def _others(self, swarm: Particles, beta: Tensor) -> Tensor:
         """The log target, less this site's prior if that cancels against the proposal."""
         own = swarm.log_probs[:, self.program.layout.names.index(self.site.name)]
         return swarm.log_target(beta) - (own if self.stride is None else 0.0)

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.distributions import biject_to, constraints, transforms
 
-from inference.kernels import Swarm
-from inference.tempering import accept
+from inference.models.gibbs import Particles
+from inference.particles.tempering import accept
 from programs.sites import Site, elementwise_support
 from programs.vectorized import Vectorized
 
@@ -21,7 +21,7 @@ _LANDMARKS = 512
 _MOST_LEAPS = 10
 
 
-class FreeSpace:
+class Unconstrained:
     """The continuous sites as one unconstrained vector."""
 
     def __init__(self, program: Vectorized) -> None:
@@ -124,10 +124,10 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class Glide:
+class Kernel:
     """A Metropolis-Hastings move. Calling it returns the swarm, and which particles moved."""
 
-    space: FreeSpace
+    space: Unconstrained
     shape: Shape
     step: float = 1.0
 
@@ -135,16 +135,16 @@ class Glide:
         """New positions, and ``log q(old | new) - log q(new | old)``."""
         raise NotImplementedError
 
-    def score(self, free: Tensor, swarm: Swarm, beta: Tensor) -> tuple[Swarm, Tensor]:
+    def score(self, free: Tensor, swarm: Particles, beta: Tensor) -> tuple[Particles, Tensor]:
         values, jacobian = self.space.constrain(free, swarm.values)
-        scored = Swarm.of(self.space.program.run(values))
+        scored = Particles.of(self.space.program.run(values))
         return scored, scored.log_target(beta) + jacobian
 
     def steps(self, free: Tensor) -> Tensor:
         """A step of random length reaches several scales, and keeps trajectories off cycles."""
         return self.step * (0.3 + torch.rand_like(free[:, :1]))
 
-    def __call__(self, swarm: Swarm, beta: Tensor) -> tuple[Swarm, Tensor]:
+    def __call__(self, swarm: Particles, beta: Tensor) -> tuple[Particles, Tensor]:
         free = self.space.release(swarm.values)
         before = swarm.log_target(beta) + self.space.constrain(free, swarm.values)[1]
         free, correction = self.propose(free)
@@ -153,14 +153,14 @@ class Glide:
         return moved.where(accepted, swarm), accepted
 
 
-class Walk(Glide):
+class RandomWalk(Kernel):
     """A random walk."""
 
     def propose(self, free: Tensor) -> tuple[Tensor, float]:
         return free + self.shape.stretch(self.steps(free) * torch.randn_like(free)), 0.0
 
 
-class Leap(Glide):
+class DifferentialEvolution(Kernel):
     """A step by the difference between two other particles, which crosses between modes."""
 
     def propose(self, free: Tensor) -> tuple[Tensor, float]:
@@ -168,7 +168,7 @@ class Leap(Glide):
 
 
 @dataclass(frozen=True)
-class Jump(Glide):
+class Independence(Kernel):
     """An independent draw from Student's t, whose tails let stray particles come back.
 
     With ``inner`` shapes it is an equal mixture. Fitted to ever better-fitting particles, they
@@ -192,10 +192,12 @@ class Jump(Glide):
         return drawn, old - new
 
 
-class Hamiltonian(Glide):
+class Hamiltonian(Kernel):
     """Leapfrog steps along the gradient, for about a quarter of a Gaussian's period."""
 
-    def force(self, free: Tensor, swarm: Swarm, beta: Tensor) -> tuple[Swarm, Tensor, Tensor]:
+    def force(
+        self, free: Tensor, swarm: Particles, beta: Tensor
+    ) -> tuple[Particles, Tensor, Tensor]:
         """Also the gradient. It is taken chunk by chunk, since its graph holds every term."""
         parts, size = [], self.space.program.chunk
         for rows in (slice(start, start + size) for start in range(0, len(free), size)):
@@ -205,9 +207,9 @@ class Hamiltonian(Glide):
                 (gradient,) = torch.autograd.grad(density.sum(), position)
             parts.append([value.detach() for value in (*vars(scored).values(), density, gradient)])
         *scores, density, gradient = map(torch.cat, zip(*parts))
-        return Swarm(*scores), density, self.shape.pull_back(gradient.nan_to_num(0.0, 0.0, 0.0))
+        return Particles(*scores), density, self.shape.pull_back(gradient.nan_to_num(0.0, 0.0, 0.0))
 
-    def __call__(self, swarm: Swarm, beta: Tensor) -> tuple[Swarm, Tensor]:
+    def __call__(self, swarm: Particles, beta: Tensor) -> tuple[Particles, Tensor]:
         free = self.space.release(swarm.values)
         noise, step = torch.randn_like(free), self.steps(free)
         _, before, force = self.force(free, swarm, beta)

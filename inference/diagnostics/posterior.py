@@ -12,7 +12,7 @@ import torch
 from pyro.ops.stats import fit_generalized_pareto
 from torch import Tensor
 
-from inference.engine import Outcome, effective_size
+from inference.particles.loop import Outcome, effective_size
 from programs.context import seeded
 
 if TYPE_CHECKING:
@@ -241,13 +241,13 @@ class Posterior:
 
     def to_arviz(self) -> Any:
         """Runs as chains, in an ``InferenceData`` on ArviZ 0.x and a ``DataTree`` on 1.x."""
-        from inference.export import to_arviz
+        from inference.diagnostics.arviz import to_arviz
 
         return to_arviz(self)
 
     def plot_stages(self, path: str | os.PathLike[str] | None = None) -> "Figure":
         """Each run's temperature, ESS and acceptance by stage, and its evidence."""
-        from inference.plots import plot_stages
+        from inference.diagnostics.plots import plot_stages
 
         return plot_stages(self, path)
 

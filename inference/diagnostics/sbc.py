@@ -9,7 +9,6 @@ uniform. Ties, as in a count, are broken at random.
     ranks.plot("ranks.png")
 """
 
-import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,12 +22,11 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from inference import api
-from inference.posterior import Posterior
-from inference.preparing import prepare
-from inference.stepping import is_sequential
-from programs.batch import Scenes, take
+from inference.diagnostics.posterior import Posterior
+from inference.models.preparing import prepare
+from inference.models.stepping import is_sequential
+from inference.scenes.calibration import scene_trials
 from programs.context import Device, derive_seed, resolve_device, seeded
-from programs.prior import Prior
 from programs.scene import Scene
 
 if TYPE_CHECKING:
@@ -36,7 +34,6 @@ if TYPE_CHECKING:
 
 FALSE_ALARMS = 0.01  #: at most this share of right samplers fails, over all the quantities
 POINTS = (0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.98)
-_IMAGES = 32  # in one call to the sampler
 
 #: A posterior, each quantity's true value, and its value in every particle.
 Trial = tuple[Posterior, dict[str, Tensor], dict[str, Tensor]]
@@ -81,7 +78,7 @@ class Ranks:
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
         """A histogram and a cumulative view of the ranks, for the twelve least uniform."""
-        from inference.plots import plot_ranks
+        from inference.diagnostics.plots import plot_ranks
 
         return plot_ranks(self, path)
 
@@ -129,7 +126,7 @@ def sbc(
         return sampler(program, observation, device=where, args=args, kwargs=kwargs, **options)
 
     if isinstance(program, Scene):
-        source = _scene_trials(program, infer, trials, where)
+        source = scene_trials(program, infer, trials, where)
     else:
         source = _model_trials(program, observe, infer, trials, where, args, kwargs)
     ranks: dict[str, list[Tensor]] = {}
@@ -203,35 +200,3 @@ def _model_trials(
         blank = program.blank(1 + posterior.weights.numel())
         fit = program.run(program.layout.pack(rows, blank)).log_likelihoods.sum(1)
         yield posterior, truth | {"log likelihood": fit[0]}, particles | {"log likelihood": fit[1:]}
-
-
-def _scene_trials(
-    scene: Scene, infer: Callable[[Any], Any], trials: int, device: torch.device
-) -> Iterator[Trial]:
-    prior, local = scene.prior(device), scene.prior(torch.device("cpu"))
-    for start in range(0, trials, _IMAGES):
-        scenes = prior.sample(min(_IMAGES, trials - start), scene.ladder())
-        posteriors = infer(list(scene.observe(scenes).cpu()))
-        for index, posterior in enumerate(posteriors):
-            true = scenes[index : index + 1].to("cpu")
-            point = torch.rand(2, device="cpu") * true.objects.new_tensor(scene.shape[:0:-1])
-            truth = _quantities(local, true, point)
-            particles = _quantities(local, posterior.particles, point)
-            if "noise" in posterior.values and scene.ladder().rungs > 1:
-                truth["noise"], particles["noise"] = true.noise, posterior.particles.noise
-            yield posterior, {name: value[0] for name, value in truth.items()}, particles
-
-
-def _quantities(prior: Prior, scenes: Scenes, point: Tensor) -> dict[str, Tensor]:
-    """Numbers that do not depend on the order of a scene's objects."""
-    present = scenes.present
-    pixels = scenes.objects.new_zeros(*present.shape, 2)
-    pixels[present] = prior.locate(scenes.objects[present], scenes.world[present.nonzero()[:, 0]])
-    nearest = (pixels - point).norm(dim=-1).masked_fill(~present, math.inf).argmin(1, keepdim=True)
-    chosen = take(scenes.objects, nearest)[:, 0].where(present.any(1, keepdim=True), -math.inf)
-    own = {
-        f"nearest {site.name}": chosen[:, site.columns].reshape(-1, *site.example.shape)
-        for site in prior.each.layout
-    }
-    sums = dict(zip(("sum of x", "sum of y"), pixels.double().sum(1).T))
-    return {"count": scenes.count, **vars(prior.world.layout.unpack(scenes.world)), **sums, **own}

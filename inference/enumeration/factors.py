@@ -16,8 +16,8 @@ import funsor
 import torch
 from torch import Tensor
 
-from inference.dependence import plates_of, scopes_of
-from inference.marginals import check_size, combinations, every_value
+from inference.enumeration.dependence import plates_of, scopes_of
+from inference.enumeration.marginals import check_size, combinations, every_value
 from programs.vectorized import Vectorized
 
 funsor.set_backend("torch")

@@ -12,10 +12,10 @@ import pyro
 import torch
 from torch import Tensor
 
-from inference import engine
-from inference.engine import Plan, Stages
-from inference.posterior import Posterior
-from inference.stepping import State, Weigher, step_arguments, with_nesting
+from inference.diagnostics.posterior import Posterior
+from inference.models.stepping import State, Weigher, step_arguments, with_nesting
+from inference.particles import loop
+from inference.particles.loop import Plan, Stages
 from programs.context import default_device
 
 
@@ -80,7 +80,7 @@ class Filter(Stages):
 
     def run(self) -> Posterior:
         with default_device(self.plan.device), pyro.validation_enabled(False):
-            outcome = engine.run(self, self.plan)
+            outcome = loop.run(self, self.plan)
         # A run counts until it loses its particles.
         alive = (outcome.log_increments.cumsum(1) > -torch.inf).T[..., None]
         totals, filtered = torch.stack(self.totals)[..., None], {}

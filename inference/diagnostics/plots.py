@@ -8,11 +8,11 @@ import numpy
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from inference.ranking import POINTS
+from inference.diagnostics.sbc import POINTS
 
 if TYPE_CHECKING:
-    from inference.posterior import Posterior
-    from inference.ranking import Ranks
+    from inference.diagnostics.posterior import Posterior
+    from inference.diagnostics.sbc import Ranks
 
 GOOD, BAD, BAND = "#2a6f97", "#c1121f", "#dde3e8"
 _MOST_PANELS, _COLUMNS, _BINS = 12, 4, 10

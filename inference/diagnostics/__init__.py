@@ -1,0 +1,1 @@
+"""The posterior, and the ways to check it."""

@@ -1,0 +1,1 @@
+"""Sequential Monte Carlo for plain Pyro models and for sequences."""

@@ -1,0 +1,1 @@
+"""The one particle loop, its tempering and its resampling schemes."""
