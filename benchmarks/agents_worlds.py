@@ -18,8 +18,8 @@ import numpy as np
 from guides.agents.perception import Perception
 from inference.agents.learning import learn
 from inference.agents.observer import Observer, fit_picture
+from renderers.files.videos import find_clips
 from renderers.slots import layers
-from renderers.video import find_clips
 from unrender.agents import evaluation
 from unrender.agents.episodes import Demonstrations, record
 from unrender.agents.worlds import WORLDS

@@ -12,7 +12,8 @@ from pathlib import Path
 import torch
 from scipy.optimize import least_squares
 
-from renderers import Record, reading
+from renderers import Record
+from renderers.files import images
 from renderers.raytracing import studio
 from renderers.raytracing.tracer import RayTracer
 
@@ -31,8 +32,8 @@ class Example:
     annotation: dict
 
     def pixels(self, size=(240, 160)):
-        planes = reading.read(self.path).scaled()[:3]
-        return reading.Letterbox(planes.shape[:0:-1], size).fit(planes)
+        planes = images.read(self.path).scaled()[:3]
+        return images.Letterbox(planes.shape[:0:-1], size).fit(planes)
 
     def objects(self):
         things = self.annotation["objects"]

@@ -15,9 +15,9 @@ import torch
 
 from benchmarks import clevr_data
 from renderers import Record
+from renderers.files.images import to_image
 from renderers.raytracing.studio import FITTED, LOOK_FILE
 from renderers.raytracing.tracer import RayTracer
-from renderers.reading import to_image
 
 SOFTNESS = 2 / 255  # residuals beyond this count linearly
 LAMP_STEP, LAMP_PRECISION = 0.03, 0.003

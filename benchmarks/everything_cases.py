@@ -22,7 +22,7 @@ import inference
 import programs
 import renderers
 from programs import flat_shapes
-from renderers import reading
+from renderers.files.images import read, to_image
 from unrender import agents, results, scoring
 from unrender.scenes import exports
 
@@ -91,10 +91,10 @@ def draws(scene: programs.Scene, count: int, objects: int, device: str) -> Any:
     return prior.populate(sizes, prior.world.sample(count).values)
 
 
-@case("renderers.reading.read")
+@case("renderers.files.images.read")
 def _(device, *, pixels=1_200_000):
     shape_images(1)[0].resize((math.isqrt(pixels),) * 2).save("photo.jpg")
-    return lambda: reading.read("photo.jpg")
+    return lambda: read("photo.jpg")
 
 
 @case("programs.Scene")
@@ -133,7 +133,7 @@ for method in ("smc", "importance", "score_resample"):
 
 @case("inference.smc, clevr")
 def _(device):
-    image = reading.to_image(programs.clevr.render(draws(programs.clevr, 1, 6, "cpu"))[0])
+    image = to_image(programs.clevr.render(draws(programs.clevr, 1, 6, "cpu"))[0])
     return lambda: inference.smc(programs.clevr, image, seed=0, device=device)
 
 

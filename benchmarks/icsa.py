@@ -30,7 +30,7 @@ from guides import storage
 from guides.guide import Guide, load
 from programs.context import seeded
 from programs.flat_shapes import SIDE, build
-from renderers import reading
+from renderers.files.images import read
 from unrender.scoring import average_precision, wholly_right
 
 #: The paper's six, which are fractions of the image's side, and 2 px.
@@ -79,7 +79,7 @@ class Studies:
             network = models.load_baseline(self.work, step)
 
             def regress(images: list[Any]) -> Any:
-                pixels = torch.stack([reading.read(image).scaled() for image in images])
+                pixels = torch.stack([read(image).scaled() for image in images])
                 with seeded(0, pixels.device):
                     return network.predict(pixels, most), None
 

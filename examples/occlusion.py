@@ -18,8 +18,8 @@ import inference
 import programs
 from programs import tabletop
 from renderers import Record
+from renderers.files.images import to_image
 from renderers.raytracing import studio
-from renderers.reading import to_image
 from unrender.figures import explain
 
 options = parse(__doc__.splitlines()[0], real="a folder of Blender renders to run on as well")

@@ -8,8 +8,8 @@ import torch
 from PIL import ImageColor
 from torch import Tensor
 
-from renderers import reading
 from renderers.batching import Rowwise
+from renderers.files import images
 from renderers.record import Record, flatten, labels_of, select
 
 
@@ -54,7 +54,7 @@ class Windowed(ABC):
     glare: float | None = None
 
     def __init__(self, size: tuple[int, int]) -> None:
-        if len(size) != 2 or min(size) < 1 or size[0] * size[1] > reading.MAX_PIXELS:
+        if len(size) != 2 or min(size) < 1 or size[0] * size[1] > images.MAX_PIXELS:
             raise ValueError(f"size must be (width, height) in pixels, not {size}")
         self.size = int(size[0]), int(size[1])
 
@@ -106,7 +106,7 @@ class OnBackground(Windowed):
             parts = [part / 255 if isinstance(part, int) else part for part in value[:3]]
             value = torch.stack([torch.as_tensor(part) for part in parts])
         if not isinstance(value, Tensor):
-            value = reading.with_channels(reading.read(value).scaled(), self.channels)
+            value = images.with_channels(images.read(value).scaled(), self.channels)
         value = value.float() if value.is_floating_point() else value / 255
         value = value.reshape(-1, 1, 1) if value.ndim < 2 else value[None].flatten(0, -3)
         shape = self.channels, *self.size[::-1]

@@ -12,7 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from guides import storage
-from renderers.reading import to_image
+from renderers.files.images import to_image
 
 MARK = "#ffd21f"
 _FEW = 20  # objects; more are marked without numbers, which would hide them

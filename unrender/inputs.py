@@ -53,7 +53,7 @@ def _walk(top: Path, suffixes: Collection[str], skipped: Path | None) -> Iterato
             if not name.startswith(_CLUTTER) and Path(folder, name).resolve() != skipped
         ]
         for name in sorted(names):
-            if not name.startswith(_CLUTTER) and Path(name).suffix.lower() in suffixes:
+            if not name.startswith(_CLUTTER) and name.lower().endswith(tuple(suffixes)):
                 yield Path(folder, name)
 
 

@@ -10,7 +10,7 @@ from scipy import fft, ndimage
 
 from guides.agents.sprites import FAINTEST, contrast, regions, to_pixels
 from programs.agents.tracks import Tracks
-from renderers.video import Clip, Frame, Size, sample_evenly
+from renderers.files.videos import Clip, Frame, Size, sample_evenly
 
 LONGEST = 256  #: the working size's longest side, at most
 _RADIUS = 3.0  # frames are halved for as long as the movers keep this radius

@@ -11,7 +11,7 @@ from guides.agents.sprites import LARGEST, SAME, SIMILAR, Blob, Piece, Sprite
 from guides.agents.stage import MOST_SPRITES, Stage
 from programs.agents.picture import Stills
 from programs.agents.tracks import MOST_ENTITIES
-from renderers.video import Frame
+from renderers.files.videos import Frame
 
 
 class Detector:

@@ -18,7 +18,7 @@ from guides.agents.stage import Stage, common_ground, recurring, survey
 from guides.agents.tracking import SEEN, Trail, follow
 from programs.agents.picture import Stills
 from programs.agents.tracks import Tracks
-from renderers.video import Clip, Frame, Size, sample_evenly
+from renderers.files.videos import Clip, Frame, Size, sample_evenly
 
 MOST_CELLS = 20_000_000  #: frames × entities in one clip
 _SURVEYED = 48  # frames of a clip from which its backdrop is found

@@ -30,7 +30,7 @@ from guides.agents.sprites import (
     regions,
     to_pixels,
 )
-from renderers.video import Frame
+from renderers.files.videos import Frame
 
 MOST_SPRITES = 128
 _MOST_FIXTURES = 16

@@ -17,7 +17,7 @@ from scipy.optimize import linear_sum_assignment
 from guides.agents.detection import Detector
 from guides.agents.sprites import Piece, Sprite
 from guides.agents.stage import Stage
-from renderers.video import Frame
+from renderers.files.videos import Frame
 
 LOST, COVERED, PARTIAL, SEEN = range(4)
 PATIENCE = 15  #: frames for which a lost entity is expected back

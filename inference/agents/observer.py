@@ -20,8 +20,8 @@ from programs.agents.chain import Mover
 from programs.agents.model import AgentModel
 from programs.agents.picture import Picture
 from programs.context import Device, resolve_device, seeded
+from renderers.files.videos import Clip, find_clips
 from renderers.slots import paste
-from renderers.video import Clip, find_clips
 
 KIND = "agent model"
 MOST_FUTURES = 1_000_000  #: samples × steps in one call

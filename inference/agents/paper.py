@@ -14,7 +14,7 @@ from guides.agents.savi import SlotGuide
 from inference.learning.svi import svi
 from programs.agents.relational import Annealing, RelationalModel, Sizes
 from programs.context import Device, resolve_device, seeded
-from renderers.video import Clip
+from renderers.files.videos import Clip
 
 KIND = "VAD paper model"
 STEPS = 100_000

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from programs.batch import Scenes
 from programs.scene import Scene
-from renderers import reading
-from renderers.reading import Letterbox
+from renderers.files import images
+from renderers.files.images import Letterbox
 
 
 @dataclass
@@ -23,12 +23,12 @@ class Observation:
 
 
 def observe(scene: Scene, source: Any, mask: Any = None) -> Observation:
-    """``source`` is anything that :func:`renderers.reading.read` takes, or is observed already."""
+    """``source`` is anything that :func:`images.read` takes, or is observed already."""
     if isinstance(source, Observation):
         return source
     if source is None:
         raise ValueError("a scene needs an image as its observation")
-    picture = reading.read(source)
+    picture = images.read(source)
     channels, height, width = scene.shape
     counts = scene.likelihood.counts
     if counts and picture.narrowed:
@@ -45,7 +45,7 @@ def observe(scene: Scene, source: Any, mask: Any = None) -> Observation:
     if seen is not None:
         pixels = pixels.where(seen, 0.0)
     _check_values(scene, pixels, picture.depth)
-    pixels = reading.with_channels(pixels, channels)
+    pixels = images.with_channels(pixels, channels)
     if picture.alpha is not None and (picture.alpha < 1).any():
         pixels = box.fit(pixels * picture.alpha) + box.fit(1 - picture.alpha) * _empty(scene)
     else:

@@ -13,7 +13,7 @@ from programs.batch import Scenes
 from programs.prior import Prior
 from programs.scene import Scene
 from renderers import Sprites
-from renderers.reading import Letterbox, to_image
+from renderers.files.images import Letterbox, to_image
 
 if TYPE_CHECKING:
     import pandas

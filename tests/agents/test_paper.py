@@ -9,7 +9,7 @@ from pyro.infer import TraceMeanField_ELBO
 
 from inference.agents.paper import PaperModel
 from programs.agents.relational import Annealing, Sizes
-from renderers.video import Clip
+from renderers.files.videos import Clip
 from tests.strays import no_strays
 from unrender.agents import ranking
 from unrender.agents.worlds.arena import Arena

@@ -5,8 +5,8 @@ from scipy import ndimage
 
 from guides.agents.perception import Perception
 from inference.agents.observer import fit_picture
+from renderers.files.videos import Clip
 from renderers.slots import paste
-from renderers.video import Clip
 from tests.agents.conftest import ARENA
 
 LANDMARKS = [[12.0, 12.0], [68.0, 14.0], [40.0, 70.0]]

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from renderers import video
-from renderers.video import Clip, find_clips, sample_evenly
+from renderers.files import videos
+from renderers.files.videos import Clip, find_clips, sample_evenly
 
 FRAMES = np.zeros((6, 21, 33, 3), np.uint8)
 for _time, _column in enumerate((0, 4, 4, 8, 12, 16)):  # two frames are the same
@@ -98,7 +98,7 @@ def test_limits(monkeypatch):
     huge = np.broadcast_to(np.uint8(0), (2, 5000, 5000, 3))
     with pytest.raises(ValueError, match="over the limit"):
         list(Clip("huge", huge))
-    monkeypatch.setattr(video, "MAX_FRAMES", 4)
+    monkeypatch.setattr(videos, "MAX_FRAMES", 4)
     with pytest.raises(ValueError, match="limit of 4 frames"):
         list(Clip("long", FRAMES))
 

@@ -16,7 +16,7 @@ from inference.scenes.observations import observe
 from inference.scenes.residuals import noise_profile
 from inference.scenes.scoring import Scorer
 from programs import shapes
-from renderers.reading import to_image
+from renderers.files.images import to_image
 from tests.paper import tiny
 from tests.paper.made import posterior_of, scenes_of
 
@@ -76,7 +76,7 @@ def test_the_true_scene_fits_however_it_was_saved(copy, noise):
 def test_a_missed_object_is_found_even_when_dark(copy, noise, colour):
     extra = Image.new("RGB", (128, 128))
     ImageDraw.Draw(extra).ellipse([94, 84, 106, 96], colour)
-    frame = shapes.render(scenes_of([TRUTH], 5))[0] + renderers.reading.read(extra).scaled()
+    frame = shapes.render(scenes_of([TRUTH], 5))[0] + renderers.files.images.read(extra).scaled()
     generator = torch.Generator().manual_seed(0)
     image = COPIES[copy](to_image(frame + noise * torch.randn(frame.shape, generator=generator)))
     posterior = check(image)

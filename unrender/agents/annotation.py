@@ -7,7 +7,7 @@ from typing import Any
 from PIL import GifImagePlugin, Image, ImageDraw, ImageFont
 
 from guides.storage import atomic
-from renderers.video import Clip, Frame
+from renderers.files.videos import Clip, Frame
 
 SIDE = 240
 _TAIL = 10

@@ -15,7 +15,7 @@ from inference.agents.learning import NothingToLearn
 from inference.agents.observer import Observer
 from inference.learning.training import rank_and_size
 from programs.context import Device
-from renderers.video import Clip, find_clips
+from renderers.files.videos import Clip, find_clips
 from unrender import __version__, pages
 from unrender.agents import training
 from unrender.agents.annotation import write_clip

@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 
 from guides.storage import PathLike, atomic
 from programs.context import derive_seed
-from renderers.video import EPISODE_FORMAT, Size, resize
+from renderers.files.videos import EPISODE_FORMAT, Size, resize
 from unrender.agents.worlds import FRAME_SIZE, WORLDS
 
 Episode = dict[str, Any]

@@ -27,7 +27,7 @@ from inference.agents.reading import passages
 from programs.agents.model import AgentModel
 from programs.agents.tracks import MOST_ENTITIES, Table, Tracks
 from programs.context import Device
-from renderers.video import Clip
+from renderers.files.videos import Clip
 from unrender.agents import probes, ranking
 from unrender.agents.episodes import Demonstrations, Episode
 from unrender.agents.probes import percent

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from inference.agents.paper import PaperModel
-from renderers.video import Clip
+from renderers.files.videos import Clip
 from unrender.agents import probes
 from unrender.agents.episodes import Demonstrations
 from unrender.agents.probes import percent

@@ -22,7 +22,7 @@ from inference.learning.training import rank_and_size
 from programs.agents.relational import Sizes
 from programs.agents.tracks import Tracks
 from programs.context import Device, resolve_device
-from renderers.video import Clip, find_clips
+from renderers.files.videos import Clip, find_clips
 from unrender.agents.worlds import WORLDS
 from unrender.journal import fingerprint
 

@@ -16,7 +16,7 @@ from guides import storage
 from inference.learning.training import rank_and_size
 from inference.scenes.observations import observe
 from programs import ProgramError, Scene
-from renderers import reading
+from renderers.files.images import SUFFIXES
 from unrender import __version__, batches, inputs, results, spreading
 from unrender.batches import Batch, Done
 from unrender.journal import Journal
@@ -118,7 +118,7 @@ def run(options: argparse.Namespace) -> int:
     if rank_and_size()[0] > 0:
         spreading.serve(work)
         return 0
-    files = inputs.find(options.images, reading.SUFFIXES)
+    files = inputs.find(options.images, SUFFIXES)
     scene = loading.load(options.program)
     _open_guide.cache_clear()
     _open_guide(options.guide, options.program)

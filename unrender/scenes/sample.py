@@ -14,7 +14,7 @@ from inference.learning.training import rank_and_size
 from programs.batch import Scenes
 from programs.context import derive_seed, seeded
 from programs.scene import Scene, check_frames
-from renderers import reading
+from renderers.files import images
 from unrender import __version__, batches, results, spreading
 from unrender.batches import Batch, Done
 from unrender.inputs import Input
@@ -48,7 +48,7 @@ class Sampler:
         frame = check_frames(scene.render(one))[0]
         if self.noise:
             frame = frame + self.noise * torch.randn_like(frame)
-        return _as_numbers(frame) if _suffix(scene) == ".tif" else reading.to_image(frame)
+        return _as_numbers(frame) if _suffix(scene) == ".tif" else images.to_image(frame)
 
 
 def _suffix(scene: Scene) -> str:

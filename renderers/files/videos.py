@@ -22,7 +22,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageSequence
 
-from renderers import reading
+from renderers.files import images
 
 Frame = NDArray[np.uint8]  # [height, width, 3]
 Size = tuple[int, int]  # (width, height)
@@ -259,13 +259,13 @@ def _to_frame(pixels: Any) -> Frame:
     """Any image as 8-bit RGB. Grey shows through transparency, since either extreme may be ink."""
     if isinstance(pixels, np.ndarray) and pixels.dtype == np.uint8 and pixels.shape[2:] == (3,):
         return np.asarray(pixels)
-    picture = reading.read(pixels)
-    planes = reading.with_channels(picture.scaled(), 3)
-    if not (planes.min() >= -0.5 and planes.max() <= 1.5):
+    picture = images.read(pixels)
+    planes = images.with_channels(picture.scaled(), 3)
+    if picture.seen is not None or not (planes.min() >= -0.5 and planes.max() <= 1.5):
         raise ValueError("its pixels must be integers from 0, or finite floats from 0 to 1")
     if picture.alpha is not None:
         planes = 0.5 + (planes - 0.5) * picture.alpha
-    return np.asarray(reading.to_image(planes))
+    return np.asarray(images.to_image(planes))
 
 
 def sample_evenly(frames: Iterable[Frame], most: int) -> list[Frame]:

@@ -1,0 +1,1 @@
+"""Files of pixels, as people save them: images, stacks and videos."""
