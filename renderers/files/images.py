@@ -72,12 +72,8 @@ def open_stack(source: Any) -> Iterator[Stack]:
             stack = opened.enter_context(kind.open_stack(file))
             if not 0 < stack.count <= MAX_PAGES:
                 raise ValueError(f"it must have 1 to {MAX_PAGES:,} pages, not {stack.count:,}")
-        yield Stack(stack.count, lambda index: _page(source, stack, index))
-
-
-def _page(path: Any, stack: Stack, index: int) -> Picture:
-    with _naming(path):
-        return stack.page(index)
+        named = _naming(source)  # as a decorator, it is entered afresh for each call
+        yield Stack(stack.count, named(stack.page), stack.durations and named(stack.durations))
 
 
 @contextmanager

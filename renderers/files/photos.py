@@ -24,10 +24,10 @@ def open_stack(file: IO[bytes]) -> Iterator[Stack]:
         elif image.format == "PNG" and image.mode[0] != "I" and ";16" in str(image.tile):
             yield Stack(1, lambda _: _deep_png(image, file))
         else:
-            yield stack_of(image)
+            yield _frames(image)
 
 
-def stack_of(image: Image.Image) -> Stack:
+def _frames(image: Image.Image) -> Stack:
     # A phone's JPEG carries previews and gain maps, and an APNG may open on a poster.
     count = 1 if image.format == "MPO" else getattr(image, "n_frames", 1)
     first = int(count > 1 and bool(image.info.get("default_image")))
@@ -36,7 +36,12 @@ def stack_of(image: Image.Image) -> Stack:
         image.seek(first + index)
         return decode(image)
 
-    return Stack(count - first, page)
+    def duration(index: int) -> float:
+        image.seek(index)
+        image.load()  # only now has a WebP's frame a duration
+        return image.info.get("duration") or 0
+
+    return Stack(count - first, page, lambda: list(map(duration, range(first, count))))
 
 
 def decode(image: Image.Image) -> Picture:

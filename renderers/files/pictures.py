@@ -32,6 +32,7 @@ class Stack:
 
     count: int
     page: Callable[[int], Picture]  #: decodes the page with this index
+    durations: Callable[[], list[float]] | None = None  #: an animation's, in milliseconds
 
 
 def check_size(pixels: int) -> None:

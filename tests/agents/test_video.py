@@ -2,12 +2,13 @@
 
 import numpy as np
 import pytest
+import tifffile
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from renderers.files import videos
+from renderers.files import timing, videos
 from renderers.files.videos import Clip, find_clips, sample_evenly
 
 FRAMES = np.zeros((6, 21, 33, 3), np.uint8)
@@ -20,15 +21,24 @@ def only(source):
     return np.stack(list(clip))
 
 
-def save_movie(path, frames, rotation=0):
+def save_movie(path, frames, rotation=0, mirror=False, times=None, kind="rgb24"):
     av = pytest.importorskip("av")
     with av.open(str(path), "w") as container:
-        stream = container.add_stream("libx264rgb", rate=10, options={"crf": "0"})
-        stream.height, stream.width, stream.pix_fmt = *frames.shape[1:3], "rgb24"
-        stream.set_display_rotation(rotation)
-        for frame in frames:
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
+        codec = "libx264rgb" if kind == "rgb24" else "ffv1"
+        stream = container.add_stream(codec, rate=10, options={"crf": "0"})
+        stream.height, stream.width, stream.pix_fmt = *frames.shape[1:3], kind
+        stream.set_display_rotation(rotation, hflip=mirror)
+        for time, pixels in zip(times or range(len(frames)), frames):
+            frame = av.VideoFrame.from_ndarray(pixels, format=kind)
+            frame.pts = time
+            container.mux(stream.encode(frame))
         container.mux(stream.encode())
+    return path
+
+
+def save_animation(path, frames, **options):
+    first, *rest = map(Image.fromarray, frames)
+    first.save(path, save_all=True, append_images=rest, lossless=True, **options)
     return path
 
 
@@ -48,16 +58,62 @@ def test_frames_in_memory(source):
     assert np.array_equal(only(source), FRAMES)
 
 
-def test_a_gif_keeps_its_repeated_frames(tmp_path):
-    first, *rest = map(Image.fromarray, FRAMES)
-    first.save(tmp_path / "é 1.GIF", save_all=True, append_images=rest, duration=50)
-    assert np.array_equal(only(tmp_path), FRAMES)
+@pytest.mark.parametrize("name", ["é 1.GIF", "a.webp", "a.png", "a.mp4", "a.mkv"])
+@pytest.mark.parametrize("steps", [(1, 1, 10, 1, 1), (3, 3, 1, 3, 1), (2, 3, 2, 5, 1)], ids=str)
+def test_time_steps_are_even_in_every_format(name, steps, tmp_path):
+    distinct = FRAMES[[0, 1, 3, 4, 5]]
+    if name.startswith("a.m"):
+        save_movie(tmp_path / name, distinct, times=np.cumsum([0, *steps]).tolist())
+    else:
+        save_animation(tmp_path / name, distinct.repeat(steps, 0), duration=50)
+    assert np.array_equal(only(tmp_path), distinct.repeat(steps, 0))
 
 
+def test_a_clocks_rounding_and_jitter_repeat_no_frame():
+    times = np.arange(300) * 1000 / 30
+    jitter = np.random.default_rng(0).normal(0, 2, 300)
+    for stamps in (times.round(-1), times.round(), times + jitter):
+        assert timing.repeats(np.diff(stamps).tolist()) == [1] * 299
+
+
+@pytest.mark.parametrize("mirror", [False, True])
 @pytest.mark.parametrize("quarters", [0, 1, 2, 3])
-def test_an_odd_sized_movie_is_shown_as_a_player_would_turn_it(tmp_path, quarters):
-    stored = np.ascontiguousarray(np.rot90(FRAMES, -quarters, (1, 2)))
-    assert np.array_equal(only(save_movie(tmp_path / "a.mp4", stored, 90 * quarters)), FRAMES)
+def test_an_odd_sized_movie_is_shown_as_a_player_would_turn_it(tmp_path, quarters, mirror):
+    stored = np.rot90(FRAMES[:, :, ::-1] if mirror else FRAMES, -quarters, (1, 2)).copy()
+    movie = save_movie(tmp_path / "a.mp4", stored, 90 * quarters, mirror)
+    assert np.array_equal(only(movie), FRAMES)
+
+
+@pytest.mark.parametrize("name", ["gray16le.mkv", "gray12le.mkv", "a.tif", "a.npy"])
+def test_faint_16_bit_grey_keeps_its_depth(name, tmp_path):
+    counts = np.where(FRAMES[..., 0], 700, 400).astype(np.uint16)
+    if name.endswith("mkv"):
+        save_movie(tmp_path / name, counts, kind=name[:-4])
+    else:
+        (np.save if name == "a.npy" else tifffile.imwrite)(tmp_path / name, counts)
+    (clip,) = find_clips(tmp_path)
+    assert np.array_equal([each.pixels[0].numpy() for each in clip.pictures()], counts)
+    assert np.unique(list(clip)).tolist() == [100, 174]
+
+
+def test_each_stack_in_a_folder_is_a_clip_and_links_are_followed(tmp_path):
+    for name in ("in", "far"):
+        (tmp_path / name).mkdir()
+    for name in ("in/a.tif", "in/b.webp", "in/c.png", "far/d.tif"):
+        save_animation(tmp_path / name, FRAMES, duration=50)
+    (tmp_path / "in/more").symlink_to("../far")
+    (tmp_path / "in/round").symlink_to("..")
+    clips = find_clips(tmp_path / "in")
+    assert [clip.name for clip in clips] == ["a.tif", "b.webp", "c.png", "more/d.tif"]
+    assert all(np.array_equal(list(clip), FRAMES) for clip in clips)
+
+
+def test_a_playlist_is_not_followed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save_movie(tmp_path / "other.mp4", FRAMES)
+    (tmp_path / "list.mp4").write_text("ffconcat version 1.0\nfile other.mp4\n")
+    with pytest.raises(ValueError, match="unreadable"):
+        only("list.mp4")
 
 
 def test_a_folder_of_frames_is_in_numerical_order_and_ignores_strays(tmp_path):
@@ -87,8 +143,9 @@ def test_faults_name_the_file(tmp_path):
     (tmp_path / "mixed").mkdir()
     for number, frame in enumerate([FRAMES[0], FRAMES[1, :15]]):
         Image.fromarray(frame).save(tmp_path / "mixed" / f"{number}.png")
-    clips = find_clips(tmp_path)
-    assert len(clips) == 7
+    tifffile.imwrite(tmp_path / "axes.tif", FRAMES[..., 0].reshape(3, 2, 21, 33), imagej=True)
+    clips = find_clips([tmp_path, tmp_path / "lost.mp4"])
+    assert len(clips) == 9
     for clip in clips:
         with pytest.raises(ValueError, match=f"^{clip.name}: "):
             list(clip)
