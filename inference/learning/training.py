@@ -8,7 +8,7 @@ import json
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as distributed
@@ -20,12 +20,30 @@ from programs.context import derive_seed, seeded
 
 CHECKPOINT_SECONDS = 10.0
 
+Result = TypeVar("Result")
+
 
 def rank_and_size() -> tuple[int, int]:
     """This process's rank and the number of processes."""
     if distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()
     return 0, 1
+
+
+def from_rank_zero(work: Callable[[], Result]) -> Result:
+    """Call ``work`` on rank 0 alone, whose disk others may not see. All get its result or error."""
+    rank, size = rank_and_size()
+    if size == 1:
+        return work()
+    message: list[Any] = [None, None]
+    try:
+        message[0] = None if rank else work()
+    except (ValueError, OSError) as error:
+        message[1] = error
+    distributed.broadcast_object_list(message, 0)
+    if message[1] is not None:
+        raise message[1]
+    return message[0]
 
 
 def warm_then_decay(fraction: float) -> float:
@@ -73,8 +91,9 @@ def train(
     device = next(module.parameters()).device
     job = json.loads(json.dumps({"job": job, "steps": steps, "seed": seed}))
     first = 0
-    if checkpoint is not None and Path(checkpoint).exists():
-        first = _restore(checkpoint, job, module, optimizers)
+    if checkpoint is not None and (state := from_rank_zero(lambda: _load(checkpoint, job))):
+        tensors, first = state
+        _restore(tensors, module, optimizers)
     groups = [(group, group["lr"]) for each in optimizers for group in each.param_groups]
     objective: nn.Module = _Objective(module.train(), loss)
     if size > 1:
@@ -120,15 +139,22 @@ def _save(
     storage.save(path, "checkpoint", tensors, job=job, step=step)
 
 
-def _restore(
-    path: storage.PathLike, job: Any, module: nn.Module, optimizers: Sequence[torch.optim.Optimizer]
-) -> int:
+def _load(path: storage.PathLike, job: Any) -> tuple[dict[str, Tensor], int] | None:
+    if not Path(path).exists():
+        return None
     tensors, header = storage.load(path, "checkpoint")
     if header["job"] != job:
         raise ValueError(
             f"{path} is the checkpoint of a run with other inputs or settings. "
             "Repeat that run to finish it, or delete the file to start afresh."
         )
+    # Copies, since Windows cannot replace a file while the optimiser's state maps it.
+    return {name: value.clone() for name, value in tensors.items()}, int(header["step"])
+
+
+def _restore(
+    tensors: dict[str, Tensor], module: nn.Module, optimizers: Sequence[torch.optim.Optimizer]
+) -> None:
     weights = {}
     states: list[dict[int, dict[str, Tensor]]] = [{} for _ in optimizers]
     for key, value in tensors.items():
@@ -141,4 +167,3 @@ def _restore(
     module.load_state_dict(weights)
     for optimizer, state in zip(optimizers, states):
         optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
-    return int(header["step"])
