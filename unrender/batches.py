@@ -9,7 +9,7 @@ from tqdm.auto import tqdm
 
 from unrender.inputs import Input
 from unrender.journal import Journal
-from unrender.spreading import spread
+from unrender.spreading import spread, threads_for
 
 
 @dataclass
@@ -28,17 +28,7 @@ class Done:
 
     results: dict[str, Any] = field(default_factory=dict)
     errors: dict[str, str] = field(default_factory=dict)
-
-
-def digests(inputs: Sequence[Input]) -> dict[str, str]:
-    """Each input's digest. That of a file which cannot be opened is empty."""
-    found = dict.fromkeys((each.name for each in inputs), "")
-    for each in tqdm(inputs, "reading", unit="file", delay=2, leave=False):
-        try:
-            found[each.name] = each.digest()
-        except OSError:
-            continue
-    return found
+    files: dict[str, bytes] = field(default_factory=dict)  #: by their paths in the output folder
 
 
 def complete(
@@ -55,13 +45,18 @@ def complete(
 
     Batches are cut at the same places whatever is done already, and whoever does the work.
     """
-    every = (Batch(inputs[start : start + size], start) for start in range(0, len(inputs), size))
+    every = [Batch(inputs[start : start + size], start) for start in range(0, len(inputs), size)]
     todo = [batch for batch in every if not journal.has(batch.names)]
     errors: dict[str, str] = {}
     earlier = len(inputs) - sum(len(batch.inputs) for batch in todo)
     bar = tqdm(desc=label, total=len(inputs), initial=earlier, unit=unit, mininterval=0.5)
-    with bar, closing(spread(work, todo, jobs)) as outcomes:
+    # Small images keep the cores busy a batch each, while a large one needs them all.
+    threads = threads_for(len(every)) if 1 in (size, len(every)) else 1
+    with bar, closing(spread(work, todo, jobs, threads)) as outcomes:
         for batch, done in zip(todo, outcomes, strict=True):
+            with journal.writing(*done.files) as scratches:
+                for scratch, content in zip(scratches, done.files.values()):
+                    scratch.write_bytes(content)
             journal.add(batch.names, done.results)
             errors |= done.errors
             bar.update(len(batch.inputs))

@@ -80,5 +80,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"unrender: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        print("unrender: interrupted; run the same command to continue", file=sys.stderr)
+        how = ", without --overwrite," if getattr(options, "overwrite", False) else ""
+        print(f"unrender: interrupted; run the same command{how} to continue", file=sys.stderr)
         return 130

@@ -14,25 +14,34 @@ _CLUTTER = (".", "__MACOSX", "@eaDir")  # hidden files, and the thumbnails that 
 class Input:
     name: str  #: the file's name, with as many of its folders as tell it from the other inputs
     path: Path
+    page: int | None = None  #: its place in a stack, from 0
 
     def digest(self) -> str:
-        """A fingerprint of the file's bytes."""
-        with self.path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+        return digest(self.path)
+
+    def pages(self, count: int) -> list["Input"]:
+        """An input for each page, if there are several."""
+        if count == 1:
+            return [self]
+        return [Input(f"{self.name}[{page}]", self.path, page) for page in range(count)]
 
 
-def find(
-    paths: Iterable[str | Path], suffixes: Collection[str], skip: str | Path | None = None
-) -> list[Input]:
+def digest(path: Path) -> str:
+    """A fingerprint of a file's bytes."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+
+
+def find(paths: Iterable[str | Path], suffixes: Collection[str]) -> list[Input]:
     """The files that ``paths`` name, and those with these suffixes in its folders, at any depth.
 
     A file that is named outright is kept whatever it is called, and even if it is missing, so that
-    reading it reports the fault. ``skip`` is a subfolder to leave out, such as the output's.
+    reading it reports the fault.
     """
-    given, skipped = [Path(path) for path in paths], skip and Path(skip).resolve()
+    given = [Path(path) for path in paths]
     files: dict[Path, Path] = {}
     for path in given:
-        for file in _walk(path, suffixes, skipped or None) if path.is_dir() else [path]:
+        for file in _walk(path, suffixes) if path.is_dir() else [path]:
             files.setdefault(file.parent.resolve() / file.name, file)
     if not any(path.exists() for path in given):
         raise ValueError(f"there is no such file or folder: {', '.join(map(str, given))}")
@@ -42,16 +51,18 @@ def find(
     return [Input(name, file) for name, file in zip(_names(list(files)), files.values())]
 
 
-def _walk(top: Path, suffixes: Collection[str], skipped: Path | None) -> Iterator[Path]:
+def _walk(top: Path, suffixes: Collection[str]) -> Iterator[Path]:
     def refuse(error: OSError) -> None:
         raise error
 
-    for folder, folders, names in os.walk(top, onerror=refuse):
-        folders[:] = [
-            name
-            for name in sorted(folders)
-            if not name.startswith(_CLUTTER) and Path(folder, name).resolve() != skipped
-        ]
+    visited: set[Path] = set()
+    for folder, folders, names in os.walk(top, onerror=refuse, followlinks=True):
+        real = Path(folder).resolve()
+        if real in visited or real in top.resolve().parents:  # a link that leads round in a circle
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = [name for name in sorted(folders) if not name.startswith(_CLUTTER)]
         for name in sorted(names):
             if not name.startswith(_CLUTTER) and name.lower().endswith(tuple(suffixes)):
                 yield Path(folder, name)

@@ -25,5 +25,5 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
 
 
 def add_overwrite(parser: argparse.ArgumentParser) -> None:
-    text = "replace earlier results for other input or settings"
+    text = "compute afresh, and replace this command's earlier results"
     parser.add_argument("--overwrite", action="store_true", help=text)

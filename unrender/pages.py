@@ -3,12 +3,12 @@
 import base64
 import io
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import jinja2
 from PIL import Image
 
-from guides import storage
 from unrender import __version__
 
 
@@ -38,8 +38,7 @@ def _environment() -> jinja2.Environment:
     return environment
 
 
-def write(path: storage.PathLike, template: str, **values: Any) -> None:
+def write(path: Path, template: str, **values: Any) -> None:
     """Fill in ``unrender/templates/<template>``. It is streamed, so values may be generators."""
-    with storage.atomic(path) as scratch:
-        page = _environment().get_template(template).stream(values)
-        page.dump(str(scratch), "utf-8", errors="replace")
+    page = _environment().get_template(template).stream(values)
+    page.dump(str(path), "utf-8", errors="replace")

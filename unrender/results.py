@@ -84,9 +84,11 @@ def rows(scenes: Iterable[Entry]) -> Iterator[dict[str, Any]]:
     """One flat dict for each object. A pair such as ``position`` becomes ``_x`` and ``_y``."""
     for scene in scenes:
         verdicts = {f"image_{key}": scene[key] for key in ("fits", "converged") if key in scene}
+        image = {"image_filename": scene["image_filename"]}
+        image |= {"image_page": scene["page"]} if "page" in scene else {}
         for each in scene["objects"]:
             cells = dict(cell for name, value in each.items() for cell in _cells(name, value))
-            yield {"image_filename": scene["image_filename"], **cells, **verdicts}
+            yield image | cells | verdicts
 
 
 def table(scenes: Iterable[Entry]) -> "pandas.DataFrame":

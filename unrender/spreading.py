@@ -1,7 +1,7 @@
 """Spreads independent tasks over this machine's cores, or over the processes of ``torchrun``.
 
-Every task runs on one thread, since the order of a threaded sum, and so its rounding, depends on
-the number of threads. A result is therefore the same however the work is spread.
+The order of a threaded sum, and so its rounding, depends on the number of threads. That number
+therefore follows from the whole job, and not from how much is left or how it is spread.
 """
 
 import multiprocessing
@@ -34,18 +34,23 @@ def default_jobs(device: torch.device) -> int:
     return min(cores or 1, _MOST_JOBS)
 
 
+def threads_for(tasks: int) -> int:
+    """Each task's share of torch's threads, in a job of so many tasks."""
+    return max(torch.get_num_threads() // min(tasks, _MOST_JOBS), 1)
+
+
 @contextmanager
-def one_thread() -> Iterator[None]:
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
+def _threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
     try:
         yield
     finally:
-        torch.set_num_threads(threads)
+        torch.set_num_threads(before)
 
 
 def spread(
-    work: Callable[[Task], Result], tasks: Sequence[Task], jobs: int
+    work: Callable[[Task], Result], tasks: Sequence[Task], jobs: int, threads: int = 1
 ) -> Generator[Result, None, None]:
     """``map(work, tasks)``, in ``jobs`` processes. ``work`` and the tasks must be picklable.
 
@@ -54,9 +59,9 @@ def spread(
     if rank_and_size()[1] > 1:
         yield from _over_ranks(work, tasks)
     elif min(jobs, len(tasks)) > 1:
-        yield from _over_cores(work, tasks, min(jobs, len(tasks)))
+        yield from _over_cores(work, tasks, min(jobs, len(tasks)), threads)
     else:
-        with one_thread():
+        with _threads(threads):
             yield from map(work, tasks)
 
 
@@ -69,7 +74,7 @@ def _over_ranks(work: Callable[[Task], Result], tasks: Sequence[Task]) -> Iterat
     rank, size = rank_and_size()
     message = [tasks]
     distributed.broadcast_object_list(message, 0)
-    with one_thread():
+    with _threads(1):
         for start in range(0, len(message[0]), size):
             mine = [work(task) for task in message[0][start : start + size][rank : rank + 1]]
             shares: list[Any] = [[] for _ in range(size)]
@@ -78,11 +83,13 @@ def _over_ranks(work: Callable[[Task], Result], tasks: Sequence[Task]) -> Iterat
 
 
 def _over_cores(
-    work: Callable[[Task], Result], tasks: Sequence[Task], jobs: int
+    work: Callable[[Task], Result], tasks: Sequence[Task], jobs: int, threads: int
 ) -> Iterator[Result]:
     # A forked worker starts with torch and the program already loaded, which saves seconds.
-    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-    pool = ProcessPoolExecutor(jobs, context, _start_worker)
+    # But neither CUDA nor OpenMP's threads survive a fork.
+    forks = sys.platform == "linux" and threads == 1 and not torch.cuda.is_initialized()
+    context = multiprocessing.get_context("fork" if forks else "spawn")
+    pool = ProcessPoolExecutor(jobs, context, _start_worker, (threads,))
     try:
         yield from pool.map(work, tasks)
     except BrokenProcessPool as error:
@@ -91,11 +98,11 @@ def _over_cores(
         pool.shutdown(cancel_futures=True)
 
 
-def _start_worker() -> None:
+def _start_worker(threads: int) -> None:
     def die_with_parent() -> None:
         multiprocessing.parent_process().join()  # type: ignore[union-attr]
         os._exit(1)
 
-    torch.set_num_threads(1)
+    torch.set_num_threads(threads)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     threading.Thread(target=die_with_parent, daemon=True).start()

@@ -127,6 +127,15 @@ def test_discover_continues_and_keeps_other_results(model_file, takes, tmp_path,
     assert len(list((out / "clips").iterdir())) == 1
 
 
+def test_discover_never_writes_among_its_inputs(model_file, takes, tmp_path):
+    folder = save(tmp_path / "clips", takes[:1], 6)
+    with pytest.raises(ValueError, match="among the inputs"):
+        agents.discover(folder, tmp_path, model=model_file, overwrite=True)
+    with pytest.raises(ValueError, match="never replaced"):
+        agents.train(folder, f"{folder}/0.npz", overwrite=True)
+    assert [path.name for path in tmp_path.rglob("*")] == ["clips", "0.npz"]
+
+
 def test_training_resumes_to_the_same_weights(takes, tmp_path, monkeypatch):
     folder, (whole, cut) = save(tmp_path / "in", takes[:3], 12), (tmp_path / n for n in "ab")
     agents.train(folder, whole, steps=6)

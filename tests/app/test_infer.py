@@ -1,11 +1,14 @@
 import json
+import resource
 import shutil
 import subprocess
 import sys
 from html.parser import HTMLParser
 
+import numpy as np
 import pandas
 import pytest
+import tifffile
 from PIL import Image
 
 import inference
@@ -127,11 +130,91 @@ def test_an_image_that_breaks_inference_costs_only_its_own_result(
 
 
 def test_earlier_results_are_not_overwritten(samples, inferred, busy_image, capsys):
-    for folder in (inferred, samples):
+    for folder, options, advice in (
+        (inferred, [], "--overwrite"),
+        (samples, ["--overwrite"], "`sample`"),
+    ):
         before = (folder / "scenes.json").read_bytes()
-        assert unrender("infer", "shapes", busy_image[0], "--out", folder) == 1
-        assert "--overwrite" in capsys.readouterr().err
+        assert unrender("infer", "shapes", busy_image[0], "--out", folder, *options) == 1
+        assert advice in capsys.readouterr().err
         assert (folder / "scenes.json").read_bytes() == before
+
+
+def test_a_stack_gives_a_result_for_each_page_in_order(samples, inferred, tmp_path):
+    pages = [Image.open(samples / f"images/{index:06d}.png") for index in range(8)]
+    tifffile.imwrite(tmp_path / "b.tif", np.stack(pages), compression="lzw")
+    (tmp_path / "c.png").write_text("not an image")
+    pages[0].save(tmp_path / "d.png")
+    assert unrender("infer", "shapes", tmp_path, "--out", tmp_path / "out", "--jobs", 1) == 1
+    *found, last = scenes_in(tmp_path / "out")
+    for page, (ours, theirs) in enumerate(zip(found, scenes_in(inferred)[:8], strict=True)):
+        assert ours == theirs | {"image_filename": f"b.tif[{page}]", "page": page}
+    assert last["image_filename"] == "d.png" and "page" not in last
+    coco = json.loads((tmp_path / "out/coco.json").read_text())
+    assert [image["id"] for image in coco["images"]] == [*range(1, 9), 10]  # c.png keeps its 9
+    assert sum(each["image_id"] == 10 for each in coco["annotations"]) == len(last["objects"]) > 0
+
+
+def test_a_full_disk_is_a_clear_error_and_the_run_continues(samples, inferred, tmp_path, capsys):
+    command = "infer", "shapes", samples / "images", "--out", tmp_path, "--jobs", 1
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (40_000, limits[1]))
+    try:
+        code = unrender(*command)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert code == 1 and "disk may be full" in capsys.readouterr().err
+    assert unrender(*command) == 0
+    assert scenes_in(tmp_path) == scenes_in(inferred)
+
+
+KILLED = """
+import os, random, signal, sys
+import torch
+import inference
+from unrender import cli
+from unrender.scenes import infer
+
+infer._MOST_IMAGES = 2
+torch.set_num_threads(1)
+watched = ("journal.py", "batches.py", "exports.py")
+
+
+def run(out, last):
+    '''Kill a run at this one of the lines that store results. Return how it ended.'''
+    lines = iter(range(last))
+
+    def trace(frame, event, argument):
+        if frame.f_code.co_filename.endswith(watched):
+            if next(lines, None) is None:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return trace
+
+    if not (child := os.fork()):
+        sys.settrace(trace)
+        os._exit(cli.main([*sys.argv[1:], "--out", out]))
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+assert cli.main([*sys.argv[1:], "--out", "whole"]) == 0
+moments, kills = random.Random(0), 0
+while code := run("killed", moments.randrange(500 + 150 * kills)):
+    assert code == -signal.SIGKILL
+    kills += 1
+assert kills >= 10, kills
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it forks")
+def test_a_run_that_is_killed_at_random_moments_ends_with_the_same_files(samples, tmp_path):
+    words = ["infer", "shapes", samples / "images", "--jobs=1", "--device=cpu", "--particles=4"]
+    subprocess.run([sys.executable, "-c", KILLED, *words], check=True, cwd=tmp_path, timeout=300)
+    whole, killed = (
+        {file.name: file.read_bytes() for file in (tmp_path / name).iterdir()}
+        for name in ("whole", "killed")
+    )
+    assert killed.keys() == whole.keys()
+    assert all(killed[name] == whole[name] for name in infer.OUTPUTS)
 
 
 def test_an_interrupted_run_continues_to_the_same_result(samples, inferred, tmp_path, monkeypatch):

@@ -44,16 +44,56 @@ def test_another_job_is_refused_until_it_overwrites(folder, inputs, settings, re
         assert list(journal) == []
 
 
-def test_overwrite_keeps_the_same_jobs_progress(folder):
+def test_overwrite_computes_afresh(folder):
     with start(folder, {"a": "1", "b": "2"}, overwrite=True) as journal:
-        assert journal.has(["a", "b"])
+        assert not journal.has(["a", "b"])
 
 
-def test_an_output_of_unknown_origin_is_left_alone(tmp_path):
+def test_another_commands_results_are_never_replaced(folder):
+    with pytest.raises(ValueError, match="results of `count`"):
+        start(folder, {"a": "1"}, overwrite=True, command="other")
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_an_output_of_unknown_origin_is_left_alone(overwrite, tmp_path):
     (tmp_path / "out.json").write_text("precious")
-    with pytest.raises(ValueError, match=r"holds out\.json"):
-        start(tmp_path, {"a": "1"})
+    with pytest.raises(ValueError, match=r"out\.json was not written by this job"):
+        start(tmp_path, {"a": "1"}, overwrite)
     assert [path.name for path in tmp_path.iterdir()] == ["out.json"]
+
+
+def write(journal, name, text):
+    with journal.writing(name) as (scratch,):
+        scratch.write_text(text)
+
+
+def test_an_output_is_ours_until_it_is_edited_even_during_a_run(tmp_path):
+    with start(tmp_path, {"a": "1"}) as journal:
+        write(journal, "out.json", "first")
+    with start(tmp_path, {"a": "1"}) as journal:
+        write(journal, "out.json", "second")
+        (tmp_path / "out.json").write_text("edited")
+        with pytest.raises(ValueError, match="changed since"):
+            write(journal, "out.json", "third")
+    with pytest.raises(ValueError, match="changed since"):
+        start(tmp_path, {"a": "1"}, overwrite=True)
+    assert (tmp_path / "out.json").read_text() == "edited"
+
+
+def test_overwrite_deletes_only_our_unchanged_files_that_are_not_inputs(tmp_path):
+    def job(names, **options):
+        inputs = {name: name for name in names}
+        return Journal(tmp_path, SETTINGS, inputs, [], True, output_of=str, **options)
+
+    with job("abc") as journal:
+        for name in "abc":
+            write(journal, name, name)
+            journal.add([name], {name: name})
+    (tmp_path / "b").write_text("edited")
+    with pytest.raises(ValueError, match="is an input"):
+        job("c", sources=[tmp_path / "c"])
+    with job("d", sources=[tmp_path / "c"]):
+        assert sorted(path.name for path in tmp_path.glob("?")) == ["b", "c"]
 
 
 def test_two_runs_cannot_share_a_folder(tmp_path):

@@ -1,12 +1,16 @@
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageDraw
 
 from guides import guide
+from inference.learning import training
 from programs import flat_shapes
 from renderers import Record
-from tests.app.conftest import torchrun, unrender
+from tests.app.conftest import COINS, torchrun, unrender
 from unrender import results
 
 
@@ -51,6 +55,46 @@ def test_a_wrong_program_is_named(program, message, coins, tmp_path, capsys):
     assert message in capsys.readouterr().err
 
 
+def test_a_users_own_image_is_not_replaced(coins, tmp_path):
+    assert unrender("sample", coins, "--count", 1, "--out", tmp_path) == 0
+    (tmp_path / "images/000001.png").write_text("mine")
+    assert unrender("sample", coins, "--count", 2, "--out", tmp_path, "--overwrite") == 1
+    assert (tmp_path / "images/000001.png").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("file", "line"),
+    [("metals.py", "from metals import METAL"), ("metals.txt", "exec(open('metals.txt').read())")],
+)
+def test_a_change_in_a_file_that_the_program_uses_is_noticed(file, line, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    Path("p.py").write_text(line + COINS.replace('"peru", "silver"', 'METAL, "tan"'))
+    command = "sample", "p.py:coins", "--count", 8, "--out", "out"
+    Path(file).write_text("METAL = 'gold'")
+    assert unrender(*command) == unrender(*command) == 0
+    Path(file).write_text("METAL = 'silver'")
+    assert unrender(*command) == 1
+    assert unrender(*command, "--overwrite") == 0
+    assert "silver" in Path("out/scenes.json").read_text()
+
+
+def test_compile_replaces_no_source_and_resumes_no_other_program(coins, tmp_path, monkeypatch):
+    source = Path(coins.removesuffix(":coins"))
+    assert unrender("compile", coins, "--steps", 1, "--out", source, "--overwrite") == 1
+    assert source.read_text() == COINS
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    command = "compile", coins, "--steps", 1, "--out", tmp_path / "guide"
+    with monkeypatch.context() as patch:
+        patch.setattr(guide.Guide, "save", interrupt)
+        assert unrender(*command) == 130
+    source.write_text(COINS.replace("ellipse", "rectangle"))
+    assert (unrender(*command), unrender(*command, "--overwrite")) == (1, 0)
+
+
 def test_a_compiled_guide_records_its_command_and_serves_only_its_program(
     coins, samples, tmp_path, capsys
 ):
@@ -73,20 +117,35 @@ def test_a_compiled_guide_records_its_command_and_serves_only_its_program(
 EACH_RANK_SAVES = """
 import os, sys
 import inference
+from inference.learning import training
 from unrender import cli
 
 def compile(*args, out, real=inference.compile, **settings):
-    real(*args, out=out, **settings).save(f"{out}.{os.environ['RANK']}")
+    real(*args, out=out, **settings).save("kept")
 
-inference.compile = compile
+def optimizing(*args, real=training.seeded):
+    print("step", file=open("steps", "a"))
+    return real(*args)
+
+inference.compile, training.seeded = compile, optimizing
+os.chdir(os.path.join(os.path.dirname(__file__), os.environ["RANK"]))  # a disk of its own
 sys.exit(cli.main())
 """
 
 
-def test_two_processes_keep_the_same_weights(coins, tmp_path):
+def test_two_machines_resume_from_the_first_ones_checkpoint(coins, tmp_path, monkeypatch):
+    def save(*args, real=training._save):
+        real(*args)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(training, "CHECKPOINT_SECONDS", -1)
+    monkeypatch.setattr(training, "_save", save)
+    assert unrender("compile", coins, "--steps=3", "--out", tmp_path / "0/guide") == 130
+    (tmp_path / "1").mkdir()
     (tmp_path / "script.py").write_text(EACH_RANK_SAVES)
-    out = tmp_path / "guide"
-    torchrun(tmp_path / "script.py", "compile", coins, "--steps=3", "--out", out, "--device=cpu")
-    saved, *ranks = (guide.load(f"{out}{end}").state_dict() for end in ("", ".0", ".1"))
-    for weights in ranks:
+    torchrun(tmp_path / "script.py", "compile", coins, "--steps=3", "--out=guide", "--device=cpu")
+    saved = guide.load(tmp_path / "0/guide").state_dict()
+    for rank in "01":
+        assert (tmp_path / rank / "steps").read_text().split() == ["step"] * 2
+        weights = guide.load(tmp_path / rank / "kept").state_dict()
         torch.testing.assert_close(weights, saved, rtol=0, atol=0)

@@ -6,7 +6,6 @@ from typing import Any
 
 from PIL import GifImagePlugin, Image, ImageDraw, ImageFont
 
-from guides.storage import atomic
 from renderers.files.videos import Clip, Frame
 
 SIDE = 240
@@ -63,7 +62,7 @@ def _arrow(
 
 
 def write_clip(path: Path, clip: Clip, video: dict[str, Any]) -> None:
-    with atomic(path) as scratch, scratch.open("wb") as file:
+    with path.open("wb") as file:
         for time, frame in enumerate(clip):
             image = annotated(frame, video, time)
             if time == 0:

@@ -19,11 +19,11 @@ from renderers.files.videos import Clip, find_clips
 from unrender import __version__, pages
 from unrender.agents import training
 from unrender.agents.annotation import write_clip
-from unrender.inputs import Input
+from unrender.inputs import digest
 from unrender.journal import Journal, fingerprint
 
 FORMAT = 1
-OUTPUTS = ("agents.json", "report.html", "clips")
+OUTPUTS = ("agents.json", "report.html")
 CARDS = 200  #: clips that the report lists
 _SHOWN, _SHOWN_BYTES = 24, 2_000_000  # clips that play inside it, and the largest of them
 
@@ -118,7 +118,7 @@ class Discovery:
             self.identity = fingerprint(model.training)
         else:
             self.observer = training.load(model, device)
-            self.identity = Input("", training.model_path(model)).digest()
+            self.identity = digest(training.model_path(model))
 
     def _learn(self) -> Observer | None:
         """A model of the clips that can be used, if there are any."""
@@ -154,22 +154,34 @@ class Discovery:
             return 0
         settings = {"command": "discover", "version": __version__, "model": self.identity}
         named = {clip.name: clip for clip in self.clips}
-        with Journal(out, settings, self.digests, OUTPUTS, self.overwrite) as journal:
-            for name in journal.dropped:
-                (out / _clip_path(name)).unlink(missing_ok=True)
-            there = {name for name in named if (out / _clip_path(name)).exists()}
-            todo = [
-                clip for name, clip in named.items() if not (name in there and journal.has([name]))
-            ]
+        paths = [clip.path for clip in self.clips if clip.path]
+        for path in paths:
+            if (out / "clips").resolve() in (path.resolve(), path.resolve().parent):
+                raise ValueError(
+                    f"the annotated clips would go among the inputs, in {out / 'clips'}. "
+                    "Choose another --out."
+                )
+        with Journal(
+            out,
+            settings,
+            self.digests,
+            OUTPUTS,
+            self.overwrite,
+            output_of=_clip_path,
+            sources=paths,
+        ) as journal:
+            todo = [clip for name, clip in named.items() if not journal.has([name])]
             for video in self.results(todo):
                 name = video["video_filename"]
                 video["annotated"] = _clip_path(name)
-                write_clip(out / video["annotated"], named[name], video)
+                with journal.writing(video["annotated"]) as (scratch,):
+                    write_clip(scratch, named[name], video)
                 journal.add([name], {name: video})
-            count = _write_json(out / "agents.json", journal, self.errors)
-            cards = (_card(out, video, index) for index, video in zip(range(CARDS), journal))
-            values = {"cards": cards, "count": count, "listed": CARDS, "errors": self.errors}
-            pages.write(out / "report.html", "agents.html", **values)
+            with journal.writing(*OUTPUTS) as (results, page):
+                count = _write_json(results, journal, self.errors)
+                cards = (_card(out, video, index) for index, video in zip(range(CARDS), journal))
+                values = {"cards": cards, "count": count, "listed": CARDS, "errors": self.errors}
+                pages.write(page, "agents.html", **values)
         return count
 
 
@@ -180,7 +192,7 @@ def _clip_path(name: str) -> str:
 
 def _write_json(path: Path, videos: Iterable[Video], errors: dict[str, str]) -> int:
     count = 0
-    with storage.atomic(path) as scratch, scratch.open("w", encoding="utf-8") as file:
+    with path.open("w", encoding="utf-8") as file:
         file.write(f'{{"format": {FORMAT}, "videos": [')
         for count, video in enumerate(videos, 1):
             file.write("," * (count > 1) + "\n" + json.dumps(video, allow_nan=False))

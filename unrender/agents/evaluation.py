@@ -24,6 +24,7 @@ from inference.agents import paper
 from inference.agents.futures import action_after_next
 from inference.agents.observer import Observer
 from inference.agents.reading import passages
+from inference.learning.training import rank_and_size
 from programs.agents.model import AgentModel
 from programs.agents.tracks import MOST_ENTITIES, Table, Tracks
 from programs.context import Device
@@ -33,7 +34,8 @@ from unrender.agents.episodes import Demonstrations, Episode
 from unrender.agents.probes import percent
 from unrender.agents.training import model_path
 from unrender.agents.worlds import FRAME_SIZE, WORLDS, splits
-from unrender.inputs import Input
+from unrender.inputs import digest
+from unrender.journal import Journal
 
 FORMAT = 1
 _NEAR = 4.0
@@ -197,26 +199,25 @@ def evaluate(
     """Score a model file, by default the world's shipped one, and write ``out/scores.json``."""
     if world not in WORLDS:
         raise ValueError(f"the worlds are {', '.join(WORLDS)}, not {world!r}")
-    source, path = model_path(model or world), Path(out or ".") / "scores.json"
-    job = {"world": world, "model": Input("", source).digest(), "episodes": episodes, "seed": seed}
-    header = json.dumps({"format": FORMAT, **job, "lag": WORLDS[world].lag}, indent=1)
-    if (
-        out
-        and path.exists()
-        and not overwrite
-        and not path.read_bytes().startswith(header[:-2].encode())
-    ):
-        raise ValueError(f"{path} is there from another run; pass --overwrite to replace it")
-    if _has_paper_parts(source):
-        scores = ranking.score(world, paper.PaperModel.load(source, device), episodes, seed)
-    else:
-        observer = Observer.load(source, device)
-        cases = collect(world, observer.perception, episodes, seed, progress)
-        scores = score(world, observer.model, cases)
-        scores["action_supervised"] = ceiling(world, episodes, seed)
-    scores = json.loads(header) | scores
-    if out:
-        with storage.atomic(path) as scratch:
+    source = model_path(model or world)
+    job = {"world": world, "model": digest(source), "episodes": episodes, "seed": seed}
+
+    def measure() -> dict[str, Any]:
+        if _has_paper_parts(source):
+            scores = ranking.score(world, paper.PaperModel.load(source, device), episodes, seed)
+        else:
+            observer = Observer.load(source, device)
+            cases = collect(world, observer.perception, episodes, seed, progress)
+            scores = score(world, observer.model, cases)
+            scores["action_supervised"] = ceiling(world, episodes, seed)
+        return {"format": FORMAT, **job, "lag": WORLDS[world].lag, **scores}
+
+    if not out or rank_and_size()[0] > 0:
+        return measure()
+    settings = {"command": "agents evaluate", **job}
+    with Journal(Path(out), settings, {world: world}, ["scores.json"], overwrite) as journal:
+        journal.add([world], {world: (scores := measure())})
+        with journal.writing("scores.json") as (scratch,):
             scratch.write_text(json.dumps(scores, indent=1) + "\n")
     return scores
 

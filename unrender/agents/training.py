@@ -8,6 +8,7 @@ import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from torch import Tensor, distributed
@@ -18,13 +19,14 @@ from guides.agents.perception import Perception
 from inference.agents import paper
 from inference.agents.learning import learn
 from inference.agents.observer import KIND, Observer, fit_picture
-from inference.learning.training import rank_and_size
+from inference.learning.training import from_rank_zero, rank_and_size
 from programs.agents.relational import Sizes
 from programs.agents.tracks import Tracks
 from programs.context import Device, resolve_device
 from renderers.files.videos import Clip, find_clips
 from unrender.agents.worlds import WORLDS
 from unrender.journal import fingerprint
+from unrender.weights import replaceable
 
 MOST_FRAMES = 200_000  #: training reads the beginning of each clip, up to about this many in all
 MOST_CLIPS = 10_000
@@ -90,22 +92,27 @@ class Run:
 
     def finished(self) -> Any:
         """The model, if this very job has written it. Another job's file is not replaced."""
-        if not self.out or not self.out.exists():
+        content = self.out and from_rank_zero(self._earlier)
+        if not content:
             return None
+        with TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # rank 0 may be far away
+            Path(folder, "model").write_bytes(content)
+            kind = Observer if self.job["parts"] == "compact" else paper.PaperModel
+            return kind.load(Path(folder, "model"), self.device)
+
+    def _earlier(self) -> bytes | None:
         if self.out.is_dir():
             raise ValueError(f"{self.out} is a folder; the model needs a file's name")
-        kind = KIND if self.job["parts"] == "compact" else paper.KIND
-        try:
-            same = storage.load(self.out, kind)[1].get("training", {}).get("job") == self.job
-        except ValueError:
-            same = False
-        if same:
-            return (Observer if kind == KIND else paper.PaperModel).load(self.out, self.device)
-        if not self.overwrite:
+        header = replaceable(self.out, KIND, paper.KIND)
+        if self.overwrite:
+            shutil.rmtree(self.work, ignore_errors=True)
+        if self.overwrite or header is None:
+            return None
+        if header.get("training", {}).get("job") != self.job:
             raise ValueError(
                 f"{self.out} is there from another run; pass --overwrite to replace it"
             )
-        return None
+        return self.out.read_bytes()
 
     def learn(self, clips: Sequence[Clip], command: str | None, strict: bool) -> Any:
         """Train and save. Unless ``strict``, clips that cannot be used are passed over."""

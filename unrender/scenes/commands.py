@@ -30,6 +30,8 @@ def register(subparsers: Any) -> None:
     )
     infer.add_argument("--particles", type=count, metavar="N", help="in each run")
     infer.add_argument("--runs", type=count, metavar="N", help="independent runs for each image")
+    text = "give the log evidence for large frames too, where it may cost more than the objects"
+    infer.add_argument("--evidence", action="store_true", default=None, help=text)
 
     compile = add("compile", "train a guide on simulations of a program")
     compile.add_argument("--out", required=True, type=Path, metavar="FILE")
@@ -46,6 +48,9 @@ def register(subparsers: Any) -> None:
         metavar="SD",
         help="add Gaussian noise, where full brightness is 1 (default: none)",
     )
+
+    text = "of the images, for a program that has no size of its own"
+    sample.add_argument("--size", nargs=2, type=count, metavar=("WIDTH", "HEIGHT"), help=text)
 
     for parser in (infer, sample):
         text = "processes on the CPU (default: one for each core, up to 8)"

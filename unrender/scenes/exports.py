@@ -1,17 +1,16 @@
-"""The result files: ``scenes.json``, CSV and COCO. Each is streamed, and replaced atomically."""
+"""The result files: ``scenes.json``, CSV and COCO. Each is streamed."""
 
 import csv
 import json
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
 import torch
 
-from guides import storage
 from programs.batch import Scenes
 from programs.scene import Scene, describe
 from unrender import results
@@ -37,13 +36,8 @@ def world_of(scene: Scene, one: Scenes) -> dict[str, Any]:
     return describe(world)[0] if world else {}
 
 
-@contextmanager
-def _open(path: Path, encoding: str = "utf-8") -> Iterator[IO[str]]:
-    with (
-        storage.atomic(path) as scratch,
-        scratch.open("w", encoding=encoding, errors="replace", newline="") as file,
-    ):
-        yield file
+def _open(path: Path, encoding: str = "utf-8") -> IO[str]:
+    return path.open("w", encoding=encoding, errors="replace", newline="")
 
 
 def _write_json(path: Path, values: Mapping[str, Any], lists: Mapping[str, Iterable[Any]]) -> None:
@@ -70,14 +64,19 @@ def write_csv(path: Path, entries: Iterable[Entry]) -> None:
 
     # Excel reads accents as UTF-8 only after a byte order mark.
     with _open(path, "utf-8-sig") as file:
-        columns = list(next(results.rows(entries), {"image_filename": ""}))
+        keys = (key for row in results.rows(entries) for key in row)
+        columns = list(dict.fromkeys(chain(["image_filename"], keys)))
         writer = csv.writer(file)
         writer.writerow(map(as_text, columns))
         writer.writerows([as_text(row.get(c)) for c in columns] for row in results.rows(entries))
 
 
-def write_coco(path: Path, entries: Iterable[Entry], scene: Scene) -> None:
-    """A category is a combination of labels, and its id depends on the program alone."""
+def write_coco(path: Path, entries: Iterable[Entry], scene: Scene, names: Iterable[str]) -> None:
+    """An image's id is its place among ``names``, the inputs, whichever of them have a result.
+
+    A category is a combination of labels, and its id depends on the program alone.
+    """
+    ids = {name: id for id, name in enumerate(names, 1)}
     layout = scene.prior(torch.device("cpu")).each.layout
     labels = {s.name: results.finite(s.labels) for s in layout if s.labels and not s.example.ndim}
     categories: dict[int, str] = {}
@@ -90,20 +89,21 @@ def write_coco(path: Path, entries: Iterable[Entry], scene: Scene) -> None:
         return number + 1
 
     def annotations() -> Iterator[dict[str, Any]]:
-        for image, entry in enumerate(entries, 1):
+        for entry in entries:
             for each, (left, top, right, bottom) in zip(entry["objects"], entry["boxes"]):
                 box = [left, top, right - left, bottom - top]
                 place = {"bbox": box, "area": math.prod(box[2:]), "iscrowd": 0}
                 kind = {"category_id": category(each), "score": each["confidence"]}
-                yield {"image_id": image, **kind, **place}
+                yield {"image_id": ids[entry["image_filename"]], **kind, **place}
 
     def used_categories() -> Iterator[dict[str, Any]]:
         yield from ({"id": number, "name": categories[number]} for number in sorted(categories))
 
-    images = (
-        {"id": id, "file_name": e["image_filename"], "width": e["width"], "height": e["height"]}
-        for id, e in enumerate(entries, 1)
-    )
+    def image(entry: Entry) -> dict[str, Any]:
+        name, size = entry["image_filename"], {key: entry[key] for key in ("width", "height")}
+        return {"id": ids[name], "file_name": name, **size}
+
+    images = map(image, entries)
     numbered = ({"id": id, **each} for id, each in enumerate(annotations(), 1))
     info = {"description": f"objects that unrender found under the program {scene.name}"}
     lists = {"images": images, "annotations": numbered, "categories": used_categories()}

@@ -1,14 +1,17 @@
 """``unrender infer``: images in, and result files and a report out."""
 
 import argparse
+import math
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
+from tqdm.auto import tqdm
 
 import inference
 from guides import guide as guide_files
@@ -16,9 +19,10 @@ from guides import storage
 from inference.learning.training import rank_and_size
 from inference.scenes.observations import observe
 from programs import ProgramError, Scene
-from renderers.files.images import SUFFIXES
+from renderers.files.images import SUFFIXES, Picture, Stack, open_stack, page_count
 from unrender import __version__, batches, inputs, results, spreading
 from unrender.batches import Batch, Done
+from unrender.inputs import Input
 from unrender.journal import Journal
 from unrender.scenes import exports, loading, report
 
@@ -26,6 +30,27 @@ OUTPUTS = ("scenes.json", "objects.csv", "coco.json", "report.html")
 _CPU_PIXELS, _GPU_PIXELS = 2**17, 2**23  # in a batch; on a CPU, more would leave the cache
 _MOST_IMAGES = 512  # in a batch
 _MOST_ERRORS = 20  # that are printed
+
+
+class _Reader:
+    """Keeps the last file open, since finding a stack's pages takes time for each of them."""
+
+    def __init__(self) -> None:
+        self._opened = ExitStack()
+        self._stacks: dict[Path, Stack] = {}
+
+    def read(self, each: Input) -> Picture:
+        if each.path not in self._stacks:
+            self.close()
+            self._stacks[each.path] = self._opened.enter_context(open_stack(each.path))
+        return self._stacks[each.path].page(each.page or 0)
+
+    def close(self) -> None:
+        self._stacks.clear()
+        self._opened.close()
+
+
+_reader = _Reader()  # one for each process
 
 
 @dataclass(frozen=True)
@@ -36,6 +61,7 @@ class Explainer:
     guide: str | None
     particles: int | None
     runs: int | None
+    evidence: bool
     seed: int
     device: torch.device
 
@@ -43,18 +69,18 @@ class Explainer:
         scene, done, images = loading.load(self.program), Done(), {}
         for each in batch.inputs:
             try:
-                images[each.name] = observe(scene, each.path)
+                images[each] = observe(scene, _reader.read(each))
             except (ValueError, OSError) as error:
                 done.errors[each.name] = str(error).replace(f"read {each.path}:", "be read:")
         posteriors = self._infer(scene, list(images.values())) if images else []
-        for name, posterior in zip(images, posteriors, strict=True):
+        for each, posterior in zip(images, posteriors, strict=True):
             if isinstance(posterior, Exception):
-                done.errors[name] = f"inference failed: {posterior}"
+                done.errors[each.name] = f"inference failed: {posterior}"
                 continue
-            entry = _entry(name, posterior)
+            entry = _entry(each, posterior, self.evidence)
             pictured = batch.start < report.CARDS or report.is_doubtful(entry)
             pictures = report.pictures(posterior, entry) if pictured else None
-            done.results[name] = {"entry": entry, "pictures": pictures}
+            done.results[each.name] = {"entry": entry, "pictures": pictures}
         return done
 
     def _infer(self, scene: Scene, images: Sequence[Any]) -> list[Any]:
@@ -87,22 +113,36 @@ def _guide_identity(name: str | None, scene: Scene) -> str:
     if name == "prior" or not (name or scene.shipped_guide):
         return "prior"
     path = Path(name or storage.SHIPPED / f"{scene.shipped_guide}.safetensors")
-    return inputs.Input(path.name, path).digest()
+    return inputs.digest(path)
 
 
-def _entry(name: str, posterior: Any) -> dict[str, Any]:
+def _pages(files: Sequence[Input]) -> dict[Input, str]:
+    """Each page, with a digest. A file that cannot be read is one page, and fails in its turn."""
+    found = {}
+    for file in tqdm(files, "reading", unit="file", delay=2, leave=False):
+        content, count = "", 1
+        with suppress(ValueError, OSError):
+            content = file.digest()
+            count = page_count(file.path)
+        for each in file.pages(count):
+            found[each] = content if each.page is None else f"{content}[{each.page}]"
+    return found
+
+
+def _entry(each: Input, posterior: Any, evidence: bool) -> dict[str, Any]:
     """An image's part of ``scenes.json``."""
     width, height = posterior.observation.letterbox.source
     noise = {"noise": float(posterior.mean("noise"))} if "noise" in posterior.values else {}
     entry = {
-        "image_filename": name,
+        "image_filename": each.name,
+        **({} if each.page is None else {"page": each.page}),
         "width": width,
         "height": height,
         "fits": bool(posterior.fits),
         "converged": bool(posterior.converged),
         "doubts": list(posterior.doubts),
         "count_probs": posterior.count_probs.tolist(),
-        "log_evidence": posterior.log_evidence,
+        "log_evidence": posterior.log_evidence if evidence else None,
         "world": exports.world_of(posterior.scene, posterior.central) | noise,
         "objects": posterior.best(),
         "boxes": posterior.boxes(),
@@ -111,15 +151,23 @@ def _entry(name: str, posterior: Any) -> dict[str, Any]:
 
 
 def run(options: argparse.Namespace) -> int:
-    out, device = options.out, options.device
+    out, device, scene = options.out, options.device, loading.load_afresh(options.program)
+    _, height, width = scene.shape
+    area = height * width if height and width else math.inf  # a scene may take any size
+    evidence = options.evidence or area <= _CPU_PIXELS
     work = Explainer(
-        options.program, options.guide, options.particles, options.runs, options.seed, device
+        options.program,
+        options.guide,
+        options.particles,
+        options.runs,
+        evidence,
+        options.seed,
+        device,
     )
     if rank_and_size()[0] > 0:
         spreading.serve(work)
         return 0
     files = inputs.find(options.images, SUFFIXES)
-    scene = loading.load(options.program)
     _open_guide.cache_clear()
     _open_guide(options.guide, options.program)
     settings = {
@@ -127,29 +175,25 @@ def run(options: argparse.Namespace) -> int:
         "version": __version__,
         "program": loading.identity(options.program),
         "guide": _guide_identity(options.guide, scene),
-        **{name: getattr(options, name) for name in ("particles", "runs", "seed")},
+        **{name: getattr(options, name) for name in ("particles", "runs", "evidence", "seed")},
     }
     pixels = _CPU_PIXELS if device.type == "cpu" else _GPU_PIXELS
-    size = min(max(pixels // (scene.shape[1] * scene.shape[2]), 1), _MOST_IMAGES)
-    jobs = options.jobs or spreading.default_jobs(device)
-    with Journal(out, settings, batches.digests(files), OUTPUTS, options.overwrite) as journal:
-        errors = batches.complete(
-            journal,
-            files,
-            work,
-            size=size,
-            jobs=jobs,
-            label="inferring",
-        )
-        if len(errors) < len(files):
+    size = min(max(int(pixels / area), 1), _MOST_IMAGES)
+    jobs, pages = options.jobs or spreading.default_jobs(device), _pages(files)
+    digests, sources = {each.name: pages[each] for each in pages}, [each.path for each in files]
+    journal = Journal(out, settings, digests, OUTPUTS, options.overwrite, sources=sources)
+    with journal, closing(_reader):
+        errors = batches.complete(journal, [*pages], work, size=size, jobs=jobs, label="inferring")
+        if len(errors) < len(pages):
             entries = exports.Entries(journal, "entry")
-            exports.write_scenes(out / "scenes.json", entries, errors)
-            exports.write_csv(out / "objects.csv", entries)
-            exports.write_coco(out / "coco.json", entries, scene)
-            totals = report.write(out / "report.html", scene.name, journal, errors)
+            with journal.writing(*OUTPUTS) as (scenes, table, coco, page):
+                exports.write_scenes(scenes, entries, errors)
+                exports.write_csv(table, entries)
+                exports.write_coco(coco, entries, scene, digests)
+                totals = report.write(page, scene.name, journal, errors)
             print(f"{totals}\nwrote {out / 'scenes.json'} and {out / 'report.html'}")
     for name, error in list(errors.items())[:_MOST_ERRORS]:
         print(f"unrender: {name}: {error}", file=sys.stderr)
     if errors:
-        print(f"unrender: {len(errors)} of {len(files)} images have no result", file=sys.stderr)
+        print(f"unrender: {len(errors)} of {len(pages)} images have no result", file=sys.stderr)
     return 1 if errors else 0

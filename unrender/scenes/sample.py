@@ -1,20 +1,22 @@
 """``unrender sample``: images drawn from a program, and the objects that they show."""
 
 import argparse
+import io
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from PIL import Image
 from torch import Tensor
 
-from guides import storage
 from inference.learning.training import rank_and_size
 from programs.batch import Scenes
 from programs.context import derive_seed, seeded
 from programs.scene import Scene, check_frames
 from renderers.files import images
+from renderers.files.pictures import check_size
 from unrender import __version__, batches, results, spreading
 from unrender.batches import Batch, Done
 from unrender.inputs import Input
@@ -28,69 +30,99 @@ _BATCH = 64  # a whole batch is always drawn, so a larger --count only adds imag
 class Sampler:
     program: str
     noise: float
+    size: tuple[int, int] | None
     seed: int
     device: torch.device
 
     def __call__(self, batch: Batch) -> Done:
         scene, done = loading.load(self.program), Done()
+        draw = self._at_size if self.size else self._at_own_size
         with seeded(derive_seed(self.seed, "sample", batch.start), self.device), torch.no_grad():
-            scenes = scene.prior(self.device).sample(_BATCH, scene.ladder())
-            for row, each in enumerate(batch.inputs):
-                one = scenes[row : row + 1]
-                with storage.atomic(each.path) as scratch:
-                    self._image(scene, one).save(scratch)
-                done.results[each.name] = {"entry": _entry(each.name, scene, one)}
+            for each, (frame, truth) in zip(batch.inputs, draw(scene)):
+                if self.noise:
+                    frame = frame + self.noise * torch.randn_like(frame)
+                done.files[_file(each.name)] = _encode(frame, each.path.suffix)
+                entry = results.finite({"image_filename": each.name, **truth})
+                done.results[each.name] = {"entry": entry}
         return done
 
-    def _image(self, scene: Scene, one: Scenes) -> Image.Image:
-        if scene.likelihood.counts:
-            return _as_numbers(scene.observe(one)[0])
-        frame = check_frames(scene.render(one))[0]
-        if self.noise:
-            frame = frame + self.noise * torch.randn_like(frame)
-        return _as_numbers(frame) if _suffix(scene) == ".tif" else images.to_image(frame)
+    def _at_own_size(self, scene: Scene) -> Iterator[tuple[Tensor, dict[str, Any]]]:
+        scenes = scene.prior(self.device).sample(_BATCH, scene.ladder())
+        for row in range(_BATCH):
+            one = scenes[row : row + 1]
+            draw = scene.observe if scene.likelihood.counts else scene.render
+            yield check_frames(draw(one))[0], _truth(scene, one)
+
+    def _at_size(self, scene: Scene) -> Iterator[tuple[Tensor, dict[str, Any]]]:
+        settings: dict[str, Any] = {"size": self.size}
+        while True:
+            drawn = scene.simulate(1, **settings)
+            objects = [each | {"pixel": each["position"]} for each in drawn.objects[0]]
+            yield drawn.images[0], {"world": drawn.worlds[0], "objects": objects}
+
+
+def _file(name: str) -> str:
+    return f"images/{Path(name).name}"
 
 
 def _suffix(scene: Scene) -> str:
-    """PNG holds 0..1. Counts and brighter frames go in a TIFF of floats, which has one channel."""
-    if not scene.likelihood.counts and scene.peak <= 1.5:
-        return ".png"
-    if scene.shape[0] == 1:
-        return ".tif"
-    if scene.likelihood.counts:
-        raise ValueError(
-            "no image format holds counts in several channels; call the scene in Python"
-        )
-    return ".png"
+    """PNG holds 0..1. Counts and brighter frames go in a TIFF of floats."""
+    bright = scene.peak > 1.5 and scene.shape[0] == 1
+    return ".tif" if scene.likelihood.counts or bright else ".png"
 
 
-def _as_numbers(frame: Tensor) -> Image.Image:
-    return Image.fromarray(frame[0].float().cpu().numpy())
+def _encode(frame: Tensor, suffix: str) -> bytes:
+    file = io.BytesIO()
+    if suffix == ".png":
+        images.to_image(frame).save(file, "png")
+    else:
+        import tifffile
+
+        array = frame.float().cpu().movedim(0, -1).squeeze(-1).numpy()
+        kind = "rgb" if len(frame) > 2 else "minisblack"
+        alpha = ["unassalpha"] if len(frame) % 2 == 0 else None
+        tifffile.imwrite(file, array, photometric=kind, extrasamples=alpha, metadata=None)
+    return file.getvalue()
 
 
-def _entry(name: str, scene: Scene, one: Scenes) -> dict[str, Any]:
+def _truth(scene: Scene, one: Scenes) -> dict[str, Any]:
     prior = scene.prior(one.objects.device)
     packed = one.objects[one.present]
     pixels = prior.locate(packed, one.world.expand(len(packed), -1)).tolist()
     objects = scene.describe(packed) if len(packed) else []
-    entry = {
-        "image_filename": name,
+    return {
         "world": exports.world_of(scene, one),
         "objects": [each | {"pixel": pixel} for each, pixel in zip(objects, pixels)],
     }
-    return results.finite(entry)
+
+
+def _check_size(scene: Scene, size: list[int] | None) -> None:
+    _, height, width = scene.shape
+    if size and width:
+        raise ValueError(f"this program has its own size, {width}×{height}; leave out --size")
+    if size:
+        check_size(math.prod(size))
+    elif not width:
+        raise ValueError("this program takes any size; choose one with --size WIDTH HEIGHT")
 
 
 def run(options: argparse.Namespace) -> None:
     out: Path = options.out
-    work = Sampler(options.program, options.noise, options.seed, options.device)
+    work = Sampler(
+        options.program,
+        options.noise,
+        options.size and tuple(options.size),
+        options.seed,
+        options.device,
+    )
     if rank_and_size()[0] > 0:
         return spreading.serve(work)
-    scene = loading.load(options.program)
+    scene = loading.load_afresh(options.program)
     if options.noise and scene.likelihood.counts:
         raise ValueError(
             "--noise is Gaussian, and this program's images have Poisson noise already"
         )
+    _check_size(scene, options.size)
     names = [f"{index:06d}{_suffix(scene)}" for index in range(options.count)]
     files = [Input(name, out / "images" / name) for name in names]
     settings = {
@@ -98,14 +130,15 @@ def run(options: argparse.Namespace) -> None:
         "version": __version__,
         "program": loading.identity(options.program),
         "noise": options.noise,
+        "size": options.size,
         "seed": options.seed,
     }
     inputs = {name: name for name in names}
-    with Journal(out, settings, inputs, ["scenes.json", "images"], options.overwrite) as journal:
-        for name in journal.dropped:
-            (out / "images" / Path(name).name).unlink(missing_ok=True)
-        journal.forget([each.name for each in files if not each.path.exists()])
+    with Journal(
+        out, settings, inputs, ["scenes.json"], options.overwrite, output_of=_file
+    ) as journal:
         jobs = options.jobs or spreading.default_jobs(options.device)
         batches.complete(journal, files, work, size=_BATCH, jobs=jobs, label="sampling")
-        exports.write_scenes(out / "scenes.json", exports.Entries(journal, "entry"), {})
+        with journal.writing("scenes.json") as (scratch,):
+            exports.write_scenes(scratch, exports.Entries(journal, "entry"), {})
     print(f"wrote {out / 'scenes.json'} and {len(files)} images in {out / 'images'}")
