@@ -79,7 +79,8 @@ class Explainer:
                 continue
             entry = _entry(each, posterior, self.evidence)
             pictured = batch.start < report.CARDS or report.is_doubtful(entry)
-            pictures = report.pictures(posterior, entry) if pictured else None
+            close_up = batch.start < report.CLOSE_UPS
+            pictures = report.pictures(posterior, entry, close_up) if pictured else None
             done.results[each.name] = {"entry": entry, "pictures": pictures}
         return done
 

@@ -1,19 +1,27 @@
 """``report.html``: a card for each image, or for the doubtful and the first of a large folder."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import chain, islice
+from heapq import nsmallest
+from itertools import accumulate, chain, islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
-from unrender import figures, pages
+from unrender import pages, stretch
 from unrender.results import Entry
 
 CARDS = 500
 LINES = 10_000  #: images that get a line in the closing table, and errors that are listed
-_SIDE = 480  # a picture's longest
+MOST_BYTES = 25_000_000  #: of the cards' pictures. Images past that get a line too
+CLOSE_UPS = 10  #: the first so many images, if crowded, are shown large
+_SIDE, _CLOSE_UP = 480, 1024  # a picture's longest side
+_FEW = 50  # objects; more get rings for numbers, and only the least sure are listed
+_BARS = 10  # for the count
+_PANELS = ("image", "reconstruction", "residual")
 _LOSSLESS = 12_000  # characters; a picture that needs more as a PNG is stored as a JPEG
 
 
@@ -38,35 +46,66 @@ def is_doubtful(entry: Entry) -> bool:
     return not (entry["fits"] and entry["converged"])
 
 
-def pictures(posterior: Any, entry: Entry) -> dict[str, Any]:
+def pictures(posterior: Any, entry: Entry, close_up: bool) -> dict[str, Any]:
     """What a card shows beside the entry, as JSON."""
-    shown = figures.panels(posterior.image, posterior.reconstruction)
-    width, height = shown.image.size
-    points = figures.points(posterior, entry["objects"])
+    scale, box = stretch.choose(posterior), posterior.observation.letterbox
+    image, model, gaps = (stretch.colours(getattr(posterior, name)) for name in _PANELS)
+    side = _CLOSE_UP if close_up and len(entry["objects"]) > _FEW else _SIDE
+
+    def percent(pixel: list[float]) -> list[float]:
+        return [round(100 * at / size, 2) for at, size in zip(box.to_frame(pixel), box.frame)]
+
     return {
-        **{name: _encode(getattr(shown, name)) for name in ("image", "reconstruction", "residual")},
-        "limit": shown.limit,
-        "size": [width, height],
-        "marks": [[100 * x / width, 100 * y / height] for x, y in points],
+        "image": _encode(scale.shade(image), side),
+        "reconstruction": _encode(scale.shade(model), _SIDE),
+        "residual": _encode(0.5 + gaps / (2 * scale.residual), _SIDE),
+        "limit": scale.residual,
+        "size": list(box.frame),
+        "marks": [percent(each["pixel"]) for each in entry["objects"]],
+        "misfit": posterior.misfit and percent(posterior.misfit.pixel),
     }
 
 
-def _encode(image: Image.Image) -> str:
-    image.thumbnail((_SIDE, _SIDE))
+def _encode(shades: np.ndarray, side: int) -> str:
+    levels = (255 * shades.clip(0, 1)).round().astype(np.uint8)
+    image = Image.fromarray(levels if levels.shape[2] == 3 else levels[..., 0])
+    image.thumbnail((side, side))
     exact = pages.inline(image, compress_level=1)
     if len(exact) <= _LOSSLESS:
         return exact
-    return min(exact, pages.inline(image, "jpeg", quality=85, subsampling=0), key=len)
+    quality = 85 if side == _SIDE else 70
+    return min(exact, pages.inline(image, "jpeg", quality=quality, subsampling=0), key=len)
+
+
+def _bars(probabilities: list[float | None]) -> list[tuple[str, float]]:
+    """The likely counts and their probabilities, in ranges where there are many."""
+    values = np.nan_to_num(np.array(probabilities, float))
+    likely = np.flatnonzero(values >= 5e-4 * values.max())
+    width = -(-(likely[-1] - likely[0] + 1) // _BARS) if len(likely) > _BARS else 1
+    starts = range(likely[0], likely[-1] + 1, width) if width > 1 else likely
+    return [
+        (f"{at:,}" + f"–{at + width - 1:,}" * int(width > 1), values[at : at + width].sum())
+        for at in starts
+    ]
+
+
+def _rows(objects: list[Entry]) -> list[tuple[int, Entry]]:
+    """Each object with its number or, of a crowd, the ten that are least sure."""
+    rows = list(enumerate(objects, 1))
+    return rows if len(rows) <= _FEW else nsmallest(10, rows, lambda row: row[1]["confidence"])
 
 
 def _show(value: Any, sd: Any = None) -> str:
-    """A value to four figures, with its sd to two."""
+    """An sd to two figures, and its value to the same place. A value alone gets five."""
     if isinstance(value, list):
         parts = map(_show, value, sd if isinstance(sd, list) else [None] * len(value))
         return f"({', '.join(parts)})"
     if not isinstance(value, float):
         return str(value)
-    return f"{value:.4g}" + ("" if sd is None else f" ± {sd:.2g}")
+    if not sd or sd < 1e-6:
+        return f"{value:.5g}" + ("" if sd is None else f" ± {sd:.2g}")
+    places = max(1 - math.floor(math.log10(sd)), 0)
+    return f"{value:.{places}f} ± {sd:.{places}f}"
 
 
 def write(
@@ -74,6 +113,7 @@ def write(
 ) -> Totals:
     """``stored`` is gone through several times, and holds each image's entry and pictures."""
     totals, doubtful, plain = Totals(), list[int](), list[int]()
+    sizes: dict[int, int] = {}
     for index, each in enumerate(stored):
         entry = each["entry"]
         totals.images += 1
@@ -82,7 +122,11 @@ def write(
         totals.unconverged += not entry["converged"]
         if each["pictures"]:
             (doubtful if is_doubtful(entry) else plain).append(index)
-    carded = set((doubtful + plain)[:CARDS])
+            sizes[index] = sum(len(each["pictures"][name]) for name in _PANELS)
+            sizes[index] += len("00.00,00.00 ") * len(entry["objects"])
+    first = (doubtful + plain)[:CARDS]
+    so_far = accumulate(sizes[index] for index in first)
+    carded = {index for index, size in zip(first, so_far) if size <= MOST_BYTES}
 
     def cards(indices: list[int]) -> Iterator[Mapping[str, Any]]:
         wanted = carded.intersection(indices)
@@ -100,6 +144,9 @@ def write(
         others=islice(others, LINES),
         other_count=totals.images - len(carded),
         most_lines=LINES,
+        few=_FEW,
         show=_show,
+        bars=_bars,
+        rows=_rows,
     )
     return totals
