@@ -41,9 +41,12 @@ def check_size(pixels: int) -> None:
 
 
 def check_axes(lengths: list[tuple[str, int]]) -> None:
-    """Beside rows, columns and colours, a file may have one axis: that of its pages."""
+    """Beside rows, columns and colours, a file may have one axis: that of its pages.
+
+    A few channels may be one image's colours. More cannot, and writers call any third axis that.
+    """
     long = [(name, length) for name, length in lengths if length > 1]
-    if len(long) > 1 or any(name == "channel" for name, _ in long):
+    if len(long) > 1 or any(name == "channel" and length <= 4 for name, length in long):
         axes = " × ".join(f"{name} ({length})" for name, length in long)
         raise ValueError(
             f"its axes are {axes}, so it is not clear which images to read. "

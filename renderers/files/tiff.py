@@ -39,6 +39,11 @@ def _stack(tiff: Any, file: IO[bytes]) -> Stack:
         raise ValueError("it is cut short")
     if count > 1:
         pictures.check_axes(_axes(tiff))
+    elif tiff.is_shaped and first.samplesperpixel > 1 and {*"TZ"} & {*tiff.series[0].axes}:
+        raise ValueError(
+            f"its axes are {tiff.series[0].axes}, but its {first.samplesperpixel} planes are "
+            'stored as colours. Save a stack with photometric="minisblack".'
+        )
 
     def described(index: int) -> Any:
         tags = first if packed else tiff.pages[stored[index]].aspage()
@@ -88,8 +93,7 @@ def _axes(tiff: Any) -> list[tuple[str, int]]:
         return []
     axes = zip(series[0].axes, series[0].dims, series[0].shape)
     lengths = [(name, length) for letter, name, length in axes if letter not in "YXS"]
-    names = {"other": "unnamed", "sequence": "page"}
-    lengths = [(names.get(name, name), length) for name, length in lengths]
+    lengths = [("unnamed" if name.startswith("other") else name, n) for name, n in lengths]
     return [("series", len(series) if tiff.is_ome else 1), *lengths]
 
 
@@ -97,7 +101,10 @@ def _check_samples(tags: Any) -> None:
     colours = {_RGB: 3, _CMYK: 4, _YCBCR: 3, _LAB: 3}.get(tags.photometric, 1)
     spare = tags.samplesperpixel - colours
     if spare > 1 or (spare and colours == 1 and not _has_alpha(tags)):
-        pictures.check_axes([("channel", tags.samplesperpixel)])
+        raise ValueError(
+            f"it has {tags.samplesperpixel} channels in each pixel, which are not colours. "
+            "Save one channel, or pass it as an array."
+        )
     if tags.imagedepth > 1:
         raise ValueError("it stores a volume in each page; save it with one plane a page")
 

@@ -136,7 +136,8 @@ class Clip:
                 durations = dict(enumerate(stack.durations() if stack.durations else []))
         else:
             durations = movies.durations(self.source)
-        counts = timing.repeats(list(durations.values()))
+        clock = timing.GIF_CLOCK if self.source.suffix.lower() == ".gif" else 1
+        counts = timing.repeats(list(durations.values()), clock)
         _check_length(sum(counts))
         return dict(zip(durations, counts))
 

@@ -69,11 +69,12 @@ def test_time_steps_are_even_in_every_format(name, steps, tmp_path):
     assert np.array_equal(only(tmp_path), distinct.repeat(steps, 0))
 
 
-def test_a_clocks_rounding_and_jitter_repeat_no_frame():
-    times = np.arange(300) * 1000 / 30
-    jitter = np.random.default_rng(0).normal(0, 2, 300)
-    for stamps in (times.round(-1), times.round(), times + jitter):
-        assert timing.repeats(np.diff(stamps).tolist()) == [1] * 299
+@pytest.mark.parametrize("rate", [24, 30, 40, 60])
+def test_a_clocks_rounding_and_jitter_repeat_no_frame(rate):
+    times = np.arange(300) * 1000 / rate
+    jitter = np.random.default_rng(0).normal(0, 60 / rate, 300)
+    for stamps, clock in (times.round(-1), 10), (times.round(), 1), (times + jitter, 1):
+        assert timing.repeats(np.diff(stamps).tolist(), clock) == [1] * 299
 
 
 @pytest.mark.parametrize("mirror", [False, True])

@@ -157,6 +157,7 @@ def numbers(source):
         {"imagej": True, "metadata": {"axes": "TYX"}},
         {"imagej": True, "metadata": {"axes": "ZYX"}, "truncate": True, "byteorder": ">"},
         {"ome": True, "metadata": {"axes": "TYX"}},
+        {"ome": True},  # which calls them channels
     ],
     ids=str,
 )
@@ -215,13 +216,20 @@ def test_a_dark_page_has_the_depth_of_its_stack(kind, tmp_path):
 
 @pytest.mark.parametrize("dialect", ["imagej", "ome"])
 @pytest.mark.parametrize(
-    ("axes", "named"), [("TCYX", r"time \(3\) × channel \(2\)"), ("CYX", r"channel \(6\)")]
+    ("axes", "named"), [("TCYX", r"time \(3\) × channel \(2\)"), ("CYX", r"channel \(2\)")]
 )
 def test_ambiguous_axes_are_named(dialect, axes, named, tmp_path):
-    stack = COUNTS.reshape(3, 2, 9, 12) if "T" in axes else COUNTS
+    stack = COUNTS.reshape(3, 2, 9, 12) if "T" in axes else COUNTS[:2]
     tifffile.imwrite(tmp_path / "a.tif", stack, metadata={"axes": axes}, **{dialect: True})
     with pytest.raises(ValueError, match=named):
         images.page_count(tmp_path / "a.tif")
+
+
+def test_three_frames_stored_as_colours_are_refused(tmp_path):
+    options = {"photometric": "rgb", "planarconfig": "separate", "metadata": {"axes": "TYX"}}
+    tifffile.imwrite(tmp_path / "a.tif", COUNTS[:3], **options)
+    with pytest.raises(ValueError, match="axes are TYX"):
+        images.read(tmp_path / "a.tif")
 
 
 @pytest.mark.parametrize("name", ["a.fits", "a.fits.gz"])
