@@ -18,13 +18,14 @@ import torch
 
 from inference.diagnostics.posterior import Posterior
 from inference.enumeration.marginals import Exact
-from inference.models import sampler
-from inference.models.filter import Filter
-from inference.models.preparing import prepare
+from inference.models import sampler, sequences
+from inference.models.precision import double_precision, narrowed
+from inference.models.preparing import Problem
 from inference.models.stepping import is_sequential
 from inference.particles.loop import Plan
 from inference.particles.resampling import SCHEMES
 from inference.particles.tempering import checked_schedule
+from inference.progress import ticking
 from programs.context import Device, default_device, resolve_device, seeded
 from programs.scene import Scene
 
@@ -165,13 +166,15 @@ def exact(
         raise ValueError("a Scene cannot be summed out exactly; use inference.smc")
     where = resolve_device(device)
     args, kwargs = moved(args, kwargs, where)
-    with torch.no_grad(), default_device(where):
+    with torch.no_grad(), default_device(where), ticking(None, "exact"):
         if not is_sequential(program):
-            vectorized = prepare(program, observation, None, where, args, kwargs, mask)
-            return elimination.solve(vectorized)
+            problem = Problem.of(program, observation, None, where, args, kwargs, mask)
+            with problem.running():
+                return elimination.solve(problem.program)
         if mask is not None:
             raise ValueError("mask does not apply to a model with init and step")
-        return chains.solve(program, observation, where, args, kwargs)
+        with double_precision():
+            return chains.solve(program, observation, where, args, kwargs)
 
 
 def whole_number(name: str, value: Any, least: int, most: int) -> int:
@@ -253,17 +256,23 @@ def _infer(
         return infer(method, program, observation, **settings, **options)
 
     args, kwargs = moved(args, kwargs, where)
-    guide = None if isinstance(guide, str) and guide == "prior" else guide
-    if guide is not None and not (is_sequential if sequential else callable)(guide):
+    from_prior = guide is None or (isinstance(guide, str) and guide == "prior")
+    if not from_prior and not (is_sequential if sequential else callable)(guide):
         wanted = "have init and step methods" if sequential else "be a function"
         raise ValueError(f"the guide must {wanted}, like its model; it is {guide!r}")
-    with seeded(seed, where), torch.no_grad():
-        if sequential:
-            for name in [*options, *(["mask"] if mask is not None else [])]:
-                raise ValueError(f"{name} does not apply to a model with init and step")
-            resample = method == "smc"
-            return Filter(program, guide, observation, plan, args, kwargs, resample).run()
-        vectorized = prepare(program, observation, guide, where, args, kwargs, mask)
-        if method == "smc":
-            return sampler.temper(vectorized, plan, options.get("schedule"))
-        return sampler.weigh(vectorized, plan, options.get("calibrate"))
+    grows = particles is None and method == "smc"
+    if sequential:
+        for name in [*options, *(["mask"] if mask is not None else [])]:
+            raise ValueError(f"{name} does not apply to a model with init and step")
+        guide, call = None if from_prior else guide, (args, kwargs)
+        with seeded(seed, where), torch.no_grad():
+            return sequences.infer(program, guide, observation, plan, call, method == "smc", grows)
+    with seeded(seed, where), torch.no_grad(), ticking(None, method) as bar:
+        problem = Problem.of(program, observation, guide, where, args, kwargs, mask)
+        with problem.running():
+            if method == "smc":
+                posterior = sampler.temper(problem, plan, bar, options.get("schedule"), grows)
+            else:
+                posterior = sampler.weigh(problem, plan, bar, options.get("calibrate"))
+        posterior.values = {k: narrowed(v, problem.dtype(k)) for k, v in posterior.values.items()}
+        return posterior

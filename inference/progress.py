@@ -1,6 +1,9 @@
 """The progress bar that every long computation shows."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from threading import Event, Thread
 
 from tqdm import tqdm
 
@@ -20,3 +23,22 @@ def bar(total: float | None, label: str) -> tqdm:
         miniters=0,
         bar_format=layout,
     )
+
+
+@contextmanager
+def ticking(total: float | None, label: str) -> Iterator[tqdm]:
+    """A :func:`bar` that shows and keeps time even while one step of the work takes long."""
+    done = Event()
+
+    def tick() -> None:
+        while not done.wait(DELAY / 2):
+            shown.update(0)
+
+    with bar(total, label) as shown:
+        clock = Thread(target=tick, daemon=True)
+        clock.start()
+        try:
+            yield shown
+        finally:
+            done.set()
+            clock.join()

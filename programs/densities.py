@@ -26,8 +26,9 @@ def naming(name: str) -> Iterator[None]:
     """Put the site's name to a sampler's complaint."""
     try:
         yield
-    except RuntimeError as error:
-        raise ProgramError(f"site {name!r} cannot be sampled: {error}") from error
+    except (RuntimeError, AssertionError) as error:
+        cause = str(error) or "if it is an HMM, give it duration="
+        raise ProgramError(f"site {name!r} cannot be sampled: {cause}") from error
 
 
 def total(terms: Tensor) -> Tensor:
@@ -66,6 +67,8 @@ def log_density(
         return scaled_and_masked(terms, {"scale": 1, "mask": fn._mask if masked else None}), value
     if kind is dist.Multinomial:  # as in torch, the counts' own sum stands for total_count
         return _multinomial(fn, value).where(_COUNTS.check(value), -torch.inf), value
+    if kind is dist.DiscreteHMM:
+        return _forward(fn, value), value
     support = fn.support
     if constraints.is_dependent(support) or elementwise_support(fn) is constraints.real:
         return fn.log_prob(value), value
@@ -115,8 +118,22 @@ def _normal(fn: Any, value: Tensor) -> Tensor:
 
 def _multinomial(fn: Any, counts: Tensor) -> Tensor:
     """Torch's own assigns through a boolean mask, which vmap cannot do."""
-    terms = torch.where(counts > 0, counts * fn.logits, 0.0) - (counts + 1).lgamma()
+    given = fn._categorical._param is vars(fn._categorical).get("probs")
+    logits = fn.probs.where(counts > 0, 1.0).log() if given else fn.logits
+    terms = torch.where(counts > 0, counts * logits, 0.0) - (counts + 1).lgamma()
     return (counts.sum(-1) + 1).lgamma() + terms.sum(-1)
+
+
+def _forward(fn: Any, value: Tensor) -> Tensor:
+    """The forward algorithm. Pyro's scan cannot be mapped, and underflows in silence."""
+    seen = fn.observation_dist
+    emissions = log_density(seen, value.unsqueeze(-1 - seen.event_dim))[0]
+    moves = fn.transition_logits
+    moves = moves.expand(*moves.shape[:-3], emissions.shape[-2], *moves.shape[-2:])
+    forward = fn.initial_logits
+    for move, emission in zip(moves.unbind(-3), emissions.unbind(-2)):
+        forward = (forward[..., None] + move).logsumexp(-2) + emission
+    return forward.logsumexp(-1)
 
 
 def scaled_and_masked(log_prob: Tensor, message: Mapping[str, Any]) -> Tensor:

@@ -33,7 +33,6 @@ class Recorder(Messenger):
             raise ProgramError(f"site {name!r} is sampled twice; give each use its own name")
         if not isinstance(fn, torch.distributions.Distribution):
             raise ProgramError(f"site {name!r} needs a distribution from pyro.distributions")
-        self.messages[name] = message
         if message["infer"].get("_deterministic"):
             if name in self.data:
                 raise ValueError(f"site {name!r} is deterministic, so it cannot be observed")
@@ -48,11 +47,12 @@ class Recorder(Messenger):
         elif message["value"] is None:
             with naming(name):
                 message["value"] = fn.sample()
+        self.messages[name] = dict(message)  # inner handlers may go on to change it
 
     def _observe(self, name: str, fn: Any, message: dict[str, Any]) -> None:
         own, shape = message["value"], fn.batch_shape + fn.event_shape
         example = None
-        with suppress(NotImplementedError, RuntimeError):  # a likelihood need not have a sampler
+        with suppress(NotImplementedError, RuntimeError, AssertionError):  # it may have no sampler
             example = fn.sample()
         value = own
         if name in self.data or not isinstance(own, Tensor):
@@ -60,6 +60,9 @@ class Recorder(Messenger):
             if name in self.data or not isinstance(own, int | float):  # a number may vary by run
                 self.data[name] = value
             shape = own.shape if isinstance(own, Tensor) else shape
+        if getattr(fn, "duration", 1) is None and value.ndim == len(shape):  # an HMM of any length
+            time = len(fn.batch_shape)
+            shape = (*shape[:time], value.shape[time], *shape[time + 1 :])
         # With obs=, either side may broadcast, as in Pyro. If both do, a column has met a row.
         fits = value.shape == shape
         if own is not None and (value is own or not isinstance(own, Tensor)):

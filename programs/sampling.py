@@ -46,6 +46,13 @@ def _parameters(kind: type) -> list[str]:
     return [name for name in names if name not in alternatives[:-1]]
 
 
+def draw(fn: Any, sample_shape: Any = ()) -> Tensor:
+    """``fn.sample(sample_shape)``, inside a map or not."""
+    if sample_shape:
+        return fn.sample(sample_shape)
+    return sample_row(fn, torch.rand((), device="cpu"))  # a random number differs between rows
+
+
 def sample_row(fn: Any, row: Tensor) -> Tensor:
     """``fn.sample()`` for one row of a map, of which ``row`` is any mapped tensor."""
     base = innermost(fn, "base_dist")

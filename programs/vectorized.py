@@ -9,7 +9,6 @@ particles, with no error and a wrong answer. Mapping the program over rows keeps
 """
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -28,6 +27,7 @@ from programs.sites import Layout, Site, elementwise_support
 from renderers.batching import Rowwise, is_batched, map_leaves
 
 Mode = Literal["score", "draw", "clamp", "detail"]
+Reader = Callable[[dict[str, Any]], Any]
 _CHUNK = 2**19  # site elements in one pass, which bounds memory and keeps it in cache
 
 
@@ -119,6 +119,17 @@ class _Particle(Messenger):
         return value
 
 
+class _Collector(Messenger):
+    def __init__(self, read: Reader) -> None:
+        super().__init__()
+        self.read = read
+        self.found: dict[str, Tensor] = {}
+
+    def _pyro_post_sample(self, message: dict[str, Any]) -> None:
+        if not site_is_subsample(message) and (value := self.read(message)) is not None:
+            self.found[message["name"]] = value
+
+
 class Vectorized:
     """A program with a fixed set of sites, ready to sample and score K particles at a time.
 
@@ -165,6 +176,8 @@ class Vectorized:
         self.roots: dict[str, Site] = {}
         #: The observed sites whose distribution may follow a continuous site.
         self.rounded = set() if all(site.discrete for site in sites) else {*self.observed}
+        #: Why plain vmap cannot run the program, if it cannot.
+        self.obstacle: str | None = None
         self._only_roots = self._find_roots() and len(self.roots) == len(self.messages)
         elements = sum(
             max(message["value"].numel(), message["fn"].shape().numel())
@@ -213,9 +226,30 @@ class Vectorized:
         with default_device(self.device), pyro.validation_enabled(False):
             if len(values) <= self.chunk:
                 return Run(*self._pass(mode, *inputs))
-            chunks = zip(*(each.split(self.chunk) for each in inputs))
-            parts = [self._pass(mode, *chunk) for chunk in chunks]
-        return Run(*map_leaves(lambda *pieces: torch.cat(pieces), *parts))
+            return Run(*self.by_chunks(partial(self._pass, mode), *inputs))
+
+    def by_chunks(self, fn: Callable[..., Any], *inputs: Tensor) -> Any:
+        """``fn`` of the rows, a chunk at a time. Its results go straight into their place: small
+        ones that were kept between the large temporaries would stop the heap from reusing those."""
+        count, whole = len(inputs[0]), None
+        for start in range(0, count, self.chunk):
+            rows = slice(start, start + self.chunk)
+            part = fn(*(each[rows] for each in inputs))
+            if whole is None:
+                whole = map_leaves(lambda x: x.new_empty(count, *x.shape[1:]), part)
+            map_leaves(lambda into, x, rows=rows: into.__setitem__(rows, x), whole, part)
+        return whole
+
+    def collect(self, read: Reader, values: Tensor) -> dict[str, Any]:
+        """By site, what ``read`` makes of its finished message in each row, unless that is None."""
+
+        def one(row: Tensor) -> tuple[Tensor, dict[str, Any]]:
+            collector = _Collector(read)
+            self._one("score", row, wrap=collector)
+            return row[:0], {name: collector.found[name] for name in sorted(collector.found)}
+
+        with default_device(self.device), pyro.validation_enabled(False):
+            return self.by_chunks(Rowwise(one), values)[1]
 
     def _pass(self, mode: Mode, values: Tensor, *context: Tensor) -> tuple[Any, ...]:
         count, scores, changed, valid = len(values), {}, {}, {}
@@ -265,13 +299,14 @@ class Vectorized:
             self._one("score", *rows, wrap=Watcher())
             return rows[0]
 
-        finished = False
         # If the code branches, vmap stops there, and the sites before that are still known.
-        with default_device(self.device), pyro.validation_enabled(False), suppress(Exception):
-            torch.vmap(watched)(self.example, *([self.context.example] if self.context else []))
-            finished = True
+        try:
+            with default_device(self.device), pyro.validation_enabled(False):
+                torch.vmap(watched)(self.example, *([self.context.example] if self.context else []))
+        except Exception as error:
+            self.obstacle = str(error).partition(". ")[0]
         self.roots = roots
-        return finished
+        return self.obstacle is None
 
     def _one(
         self, mode: Mode, row: Tensor, *context: Tensor, wrap: Callable[[Any], Any] = lambda fn: fn

@@ -2,17 +2,12 @@
 
 import math
 import os
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import Any
 
 import numpy
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
-
-from inference.diagnostics.sbc import POINTS
-
-if TYPE_CHECKING:
-    from inference.diagnostics.posterior import Posterior
-    from inference.diagnostics.sbc import Ranks
 
 GOOD, BAD, BAND = "#2a6f97", "#c1121f", "#dde3e8"
 _MOST_PANELS, _COLUMNS, _BINS = 12, 4, 10
@@ -20,7 +15,7 @@ _MOST_PANELS, _COLUMNS, _BINS = 12, 4, 10
 Path = str | os.PathLike[str] | None
 
 
-def plot_stages(posterior: "Posterior", path: Path) -> Figure:
+def plot_stages(posterior: Any, path: Path) -> Figure:
     outcome, history = posterior.outcome, posterior.history
     ran, running = ~outcome.ess.isnan(), outcome.log_increments.cumsum(1)
     panels = {"ESS / K": outcome.ess / outcome.log_weights.shape[1]}
@@ -54,7 +49,7 @@ def plot_stages(posterior: "Posterior", path: Path) -> Figure:
     return _finish(figure, path)
 
 
-def plot_ranks(ranks: "Ranks", path: Path) -> Figure:
+def plot_ranks(ranks: Any, levels: Sequence[float], path: Path) -> Figure:
     p_values, failures, (low, high) = ranks.p_values, ranks.failures, ranks.band()
     shown = sorted(p_values, key=p_values.__getitem__)[:_MOST_PANELS]
     names = [name for name in ranks.values if name in shown]
@@ -62,7 +57,7 @@ def plot_ranks(ranks: "Ranks", path: Path) -> Figure:
     rows = math.ceil(len(names) / columns)
     figure = Figure((2.4 * columns + 0.4, 2.6 * rows), layout="constrained")
     axes = figure.subplots(2 * rows, columns, squeeze=False, sharex=True)
-    points = numpy.array(POINTS)
+    points = numpy.array(levels)
     for index in range(rows * columns):
         row, column = divmod(index, columns)
         top, bottom = axes[2 * row : 2 * row + 2, column]

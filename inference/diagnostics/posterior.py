@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, no_type_check
 
 import torch
 from pyro.ops.stats import fit_generalized_pareto
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     import pandas
     from matplotlib.figure import Figure
 
+Values = dict[str, Tensor]
 Dims = Mapping[str, Sequence[str]]
 
 
@@ -52,8 +53,8 @@ class Diagnostics:
 
     @property
     def log_evidence_sd(self) -> float:
-        """The spread between runs; NaN for one run."""
-        if len(self.log_evidence) < 2:
+        """The spread between runs; NaN for one run, or where the evidence was not computed."""
+        if len(self.log_evidence) < 2 or any(map(math.isnan, self.log_evidence)):
             return math.nan
         return float(_doubles(self.log_evidence).std().nan_to_num(math.inf))
 
@@ -115,7 +116,8 @@ class Posterior:
 
     @property
     def _alive(self) -> Tensor:
-        return self.outcome.log_evidence > -torch.inf
+        """A run whose evidence is NaN has not had it computed."""
+        return self.outcome.log_evidence != -torch.inf
 
     @property
     def ess(self) -> float:
@@ -188,7 +190,7 @@ class Posterior:
     def doubts(self) -> list[str]:
         """Every reason that the run gives to distrust it."""
         found, figures, count = list(self.warnings), self.diagnostics, self.weights.shape[1]
-        few = max(0.05 * count, 5)
+        few = min(max(0.05 * count, 5), 50)
         lowest = float(self.outcome.ess.nan_to_num(math.inf).min())
         if not self._alive.all():
             found.append("a run lost all its particles")
@@ -200,8 +202,8 @@ class Posterior:
             found.append(f"a run has only {min(figures.distinct)} distinct particles")
         elif any(k > 0.7 and ess < 0.3 * count for k, ess in zip(figures.pareto_k, figures.ess)):
             found.append("the weights are heavy-tailed (Pareto k is above 0.7)")
-        # A healthy filter's evidence gains variance at every step.
-        if figures.log_evidence_sd**2 > 1 + self.sequential * max(figures.stages) / 50:
+        # Two runs say little of their own spread, so a filter reads it from its genealogy.
+        if figures.log_evidence_sd > 1 + 0.5 * self.sequential:
             found.append(f"the log evidence has sd {figures.log_evidence_sd:.1f} between runs")
         return found + self._disagreements()[:5]
 
@@ -239,17 +241,46 @@ class Posterior:
         """False when the run gives reason to distrust it; :attr:`doubts` says why."""
         return not self.doubts
 
-    def to_arviz(self) -> Any:
-        """Runs as chains, in an ``InferenceData`` on ArviZ 0.x and a ``DataTree`` on 1.x."""
+    def to_arviz(
+        self,
+        *,
+        coords: Mapping[str, Sequence[Any]] | None = None,
+        dims: Dims | None = None,
+        prior: bool = False,
+    ) -> Any:
+        """Runs as chains, in an ``InferenceData`` on ArviZ 0.x and a ``DataTree`` on 1.x.
+
+        Args:
+            coords: Labels along a dimension, as in ``{"school": names}``.
+            dims: Names for a site's own dimensions, as in ``{"beta": ["predictor"]}``.
+            prior: Also make the groups ``prior`` and ``prior_predictive``.
+        """
         from inference.diagnostics.arviz import to_arviz
 
-        return to_arviz(self)
+        return to_arviz(self, coords or {}, dims or {}, prior)
 
     def plot_stages(self, path: str | os.PathLike[str] | None = None) -> "Figure":
         """Each run's temperature, ESS and acceptance by stage, and its evidence."""
         from inference.diagnostics.plots import plot_stages
 
         return plot_stages(self, path)
+
+    def _observed(self) -> Values:
+        """The data by site, with NaN where it is masked: ArviZ's ``observed_data``."""
+        return {}
+
+    def _predict(self, rows: Tensor) -> tuple[Values, Values]:
+        """``posterior_predictive`` and the pointwise ``log_likelihood``, ``[runs, draws, ...]``,
+        of these ``[runs, draws]`` flat particles. A point that is always 0 counts as masked."""
+        return {}, {}
+
+    @no_type_check
+    def _prior(self, draws: int) -> tuple[Values, Values]:
+        """``prior`` and ``prior_predictive``, ``[1, draws, ...]``."""
+        raise ValueError("prior=True needs a Pyro model, which this posterior does not hold")
+
+    def _by_step(self) -> dict[str, Values]:
+        return {"filtered": self.filtered} if self.filtered else {}
 
     def _extra_groups(self, rows: Tensor) -> dict[str, Any]:
         """More ArviZ groups, given the ``[runs, draws]`` particles that were exported."""

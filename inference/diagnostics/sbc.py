@@ -19,12 +19,12 @@ import torch
 from pyro import poutine
 from pyro.distributions import Unit
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from inference import api
 from inference.diagnostics.posterior import Posterior
 from inference.models.preparing import prepare
 from inference.models.stepping import is_sequential
+from inference.progress import ticking
 from inference.scenes.calibration import scene_trials
 from programs.context import Device, derive_seed, resolve_device, seeded
 from programs.scene import Scene
@@ -80,7 +80,7 @@ class Ranks:
         """A histogram and a cumulative view of the ranks, for the twelve least uniform."""
         from inference.diagnostics.plots import plot_ranks
 
-        return plot_ranks(self, path)
+        return plot_ranks(self, POINTS, path)
 
     def __repr__(self) -> str:
         verdict = "calibrated" if self.passed else "NOT CALIBRATED: " + ", ".join(self.failures)
@@ -100,7 +100,7 @@ def sbc(
     device: Device = None,
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
-    progress: bool = False,
+    progress: bool = True,
     **options: Any,
 ) -> Ranks:
     """Check a sampler on a program's own simulations.
@@ -132,7 +132,7 @@ def sbc(
     ranks: dict[str, list[Tensor]] = {}
     converged, fits = [], []
     with seeded(None if seed is None else derive_seed(seed, "sbc"), where), torch.no_grad():
-        for posterior, truth, particles in tqdm(source, total=trials, disable=not progress):
+        for posterior, truth, particles in _counted(source, trials, progress):
             for name, value in truth.items():
                 ranks.setdefault(name, []).append(rank(value, particles[name], posterior.weights))
             converged.append(posterior.converged)
@@ -144,6 +144,16 @@ def sbc(
             values[f"{name}{list(index)}" if index else name] = table[index]
     flags = torch.tensor([converged, fits], device="cpu")
     return Ranks(values, flags[0], flags[1] if isinstance(program, Scene) else None)
+
+
+def _counted(trials: Iterator[Trial], count: int, progress: bool) -> Iterator[Trial]:
+    if not progress:
+        yield from trials
+        return
+    with ticking(count, "sbc") as bar:
+        for trial in trials:
+            yield trial
+            bar.update()
 
 
 def rank(truth: Tensor, particles: Tensor, weights: Tensor) -> Tensor:
@@ -167,7 +177,7 @@ def _model_trials(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Iterator[Trial]:
-    plain = prepare(model, None, None, device, args, kwargs)
+    plain = prepare(model, None, device, args, kwargs)
     for name in set(observe) - {*plain.layout.names, *plain.observed}:
         raise ValueError(f"cannot observe {name!r}; the model's sites are {list(plain.messages)}")
     for name in plain.observed:
@@ -192,7 +202,7 @@ def _model_trials(
         posterior = infer(data)
         truth = {name: value for name, value in drawn.items() if name in posterior.values}
         particles = {name: posterior.values[name].flatten(0, 1) for name in truth}
-        program = prepare(model, data, None, device, args, kwargs)
+        program = prepare(model, data, device, args, kwargs)
         rows = {
             name: torch.cat([drawn[name][None], particles[name].to(device)])
             for name in program.layout.names

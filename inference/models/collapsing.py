@@ -2,7 +2,7 @@
 
 With a label for each data point among the particles, a component cannot move without its labels,
 nor they without it, and tempering meets a cliff. Without them the model is smooth. This applies to
-a plated site with a few values that only observed sites in its plates read.
+a site with a few values that only observed sites in its plates read, so also to a single switch.
 """
 
 from dataclasses import dataclass
@@ -63,7 +63,7 @@ class Labels:
     readers: list[str]  #: the site itself, and the observed sites that read it
 
     @staticmethod
-    def find(program: Vectorized) -> "Labels | None":
+    def find(program: Vectorized, most: int = _MOST_OPTIONS) -> "Labels | None":
         sites = [site for site in program.layout if _is_label(program, site)]
         with seeded(0, program.device):
             scopes = scopes_of(program) if sites else None
@@ -74,7 +74,7 @@ class Labels:
                 observed = set(readers) - {site.name} <= set(program.observed)
                 inside = all(plates <= plates_of(program, name).items() for name in readers)
                 labels = Labels(program, site, options, readers)
-                if observed and inside and len(options) <= _MOST_OPTIONS and labels._act_apart():
+                if observed and inside and len(options) <= most and labels._act_apart():
                     return labels
         return None
 
@@ -88,9 +88,8 @@ class Labels:
                 with _Pass(self, option, values) as one:
                     self.program.fn()
                 terms.append(torch.as_tensor(one.terms))
-            pyro.factor(
-                self.readers[min(1, len(self.readers) - 1)], torch.stack(terms).logsumexp(0)
-            )
+            observed = [name for name in self.readers if name != self.site.name]
+            pyro.factor([*observed, self.site.name][0], torch.stack(terms).logsumexp(0))
 
         data = {name: v for name, v in self.program.data.items() if name not in self.readers}
         return Vectorized(model, self.program.device, data)
@@ -116,7 +115,7 @@ class Labels:
             terms = [elements[name].double() for name in self.readers]
             sizes = [(len(rows), *[1] * (t.ndim - 1 - len(shape)), *shape) for t in terms]
             columns.append(
-                sum(t.sum_to_size(size).view(-1, *shape) for t, size in zip(terms, sizes))
+                sum(t.sum_to_size(size).view(len(rows), *shape) for t, size in zip(terms, sizes))
             )
         return torch.stack(columns, -1)  # type: ignore[arg-type]
 
@@ -134,6 +133,30 @@ class Labels:
         return bool(same and before[:, ~reads].equal(after[:, ~reads]))
 
 
+@dataclass(frozen=True)
+class Collapsed:
+    """A program, once ``labels`` have been summed out of it in turn."""
+
+    program: Vectorized
+    labels: tuple[Labels, ...] = ()
+
+    @staticmethod
+    def of(program: Vectorized) -> "Collapsed":
+        """Each site multiplies the model's runs by its values, so their product is bounded."""
+        found, most = [], _MOST_OPTIONS
+        while labels := Labels.find(program, most):
+            found.append(labels)
+            program, most = labels.summed_out(), most // len(labels.options)
+        return Collapsed(program, tuple(found))
+
+    def restore(self, rows: Tensor) -> Tensor:
+        """Rows of the first program."""
+        program = self.program
+        for labels in reversed(self.labels):
+            program, rows = labels.program, labels.restore(program, rows)
+        return rows
+
+
 def _is_label(program: Vectorized, site: Site) -> bool:
     """Its elements are those of its plates, and its values do not depend on another site."""
     kinds = torch.distributions.Bernoulli | torch.distributions.Categorical
@@ -141,5 +164,5 @@ def _is_label(program: Vectorized, site: Site) -> bool:
     return (
         isinstance(innermost(site.fn, "base_dist"), kinds)
         and not site.fn.event_shape
-        and 0 < len(plates) == sum(size > 1 for size in shape)
+        and len(plates) == sum(size > 1 for size in shape)
     )

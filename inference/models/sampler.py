@@ -1,42 +1,42 @@
 """Tempered SMC and importance sampling for any Pyro model with a fixed set of sites."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
-from itertools import compress
-from typing import Any
+from dataclasses import dataclass, replace
 
 import pyro.distributions as dist
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
 from inference.diagnostics.posterior import Calibration, Posterior
-from inference.models.collapsing import Labels
-from inference.models.gibbs import Entangled, Particles, Redraw
+from inference.models import checks, laplace
+from inference.models.collapsing import Collapsed
+from inference.models.gibbs import Entangled
 from inference.models.guided import PRIOR, PROPOSAL
-from inference.models.kernels import (
-    DifferentialEvolution,
-    Hamiltonian,
-    Independence,
-    RandomWalk,
-    Shape,
-    Unconstrained,
-)
+from inference.models.posterior import ModelPosterior
+from inference.models.preparing import Problem
+from inference.models.rare import rare_sites
+from inference.models.rejuvenation import Move, Rejuvenation, Sweep
+from inference.models.target import Particles, Target
+from inference.models.unconstrained import Space
 from inference.particles import loop
-from inference.particles.loop import Plan
-from inference.particles.tempering import Tempering, calibrated_outcome
-from programs.context import seeded
-from programs.densities import ProgramError, total
-from programs.sites import Site, elementwise_support, innermost
+from inference.particles.loop import Plan, effective_size
+from inference.particles.tempering import Tempering, calibrated_outcome, solve_step
+from programs.densities import total
+from programs.sites import innermost
 from programs.vectorized import Vectorized
 
-Move = Callable[[Particles, Tensor], tuple[Particles, Tensor]]
-
 _KEEP, _KEEP_IN_FUNNEL = 0.6, 0.8  # of the ESS, at each stage
-_MOST_ROUNDS = 12
-_INNER = (0.5, 0.2, 0.07, 0.025)  # the best-fitting shares of the particles that shape a mixture
-_MOST_JUMP_DIMENSIONS = 40
+_STUCK = 0.9  #: a correlation between the particles before and after a stage's moves
+_CLOSE = 0.7  #: ESS/K
+_PILOT = 512  #: draws that try a Laplace start
+#: A start is near the posterior if its first step in b is this long. From a Laplace start that is
+#: not, the path must widen, which the ESS does not see: a Gaussian process lost 0.6 nats so.
+_NEAR = 0.25
+_PRECISE = 0.4  #: the sd of the runs' log evidence, above which the default particles are too few
+_GROWTH = 4
 
 
 class ModelTempering(Tempering):
@@ -44,221 +44,177 @@ class ModelTempering(Tempering):
 
     def __init__(
         self,
-        program: Vectorized,
+        target: Target,
+        twin: Target | None,
+        particles: Particles,
         plan: Plan,
+        bar: tqdm,
         schedule: Sequence[float] | None = None,
         script: list[list[Move]] | None = None,
     ) -> None:
         super().__init__(plan, _KEEP, schedule)
-        self.program, self.space = program, Unconstrained(program)
-        self.swarm = Particles.of(program.sample(plan.total))
-        self.replaying, self.script = script is not None, script or []
-        self.step, self.stride, self.jump_rate, self.smooth = 0.7, 0.5, 0.0, True
-        self.redraws = []
-        for site in self.space.others:
-            move = Redraw(program, site, separately=site.fn.batch_shape.numel() > 1)
-            self.redraws += [move, replace(move, stride=3.0)] if _is_wide(site) else [move]
-        self.stuck = False
+        self.space, self.particles, self.bar = target.space, particles, bar
+        self.rejuvenation = Rejuvenation(target, twin) if script is None else None
+        self.script, self.stuck, self.fitted = script or [], False, target.mixture is not None
 
     def log_ratio(self) -> Tensor:
-        return self.swarm.log_likelihood
+        return self.particles.log_ratio
 
     def resample(self, rows: Tensor) -> None:
-        self.swarm = self.swarm[rows]
+        self.particles = self.particles[rows]
+
+    def unfinished(self) -> list[bool]:
+        """A fitted start may have thinner tails than the posterior. Unless its weights were nearly
+        equal, one more stage of moves fills them."""
+        more = super().unfinished()
+        if any(more) or not self.fitted:
+            return more
+        self.fitted = False
+        ratios = self.particles.log_ratio.view(self.plan.shape)
+        close = len(self.betas) == 1 and effective_size(ratios).min() > _CLOSE * ratios.shape[1]
+        return [not close] * len(more)
+
+    def move(self) -> None:
+        if (self.beta < 1).any():
+            super().move()
+        else:
+            self.acceptance.append(
+                self.mutate(torch.arange(len(self.beta), device=self.beta.device))
+            )
 
     def mutate(self, populations: Tensor) -> Tensor:
+        self.bar.set_postfix_str(f"stages, at power {float(self.beta.min()):.2g}", refresh=False)
+        self.bar.update()
         rows = self.plan.rows(populations)
-        self._moving, self._beta = self.swarm[rows], self.beta[rows // self.plan.particles]
-        self._rates: list[Tensor] = []
-        if self.replaying:
+        beta = self.beta[rows // self.plan.particles]
+        sweep = Sweep(self.particles[rows], beta, len(populations))
+        if self.rejuvenation is None:
             for move in self.script[len(self.betas) - 1]:
                 with suppress(Entangled):
-                    self._apply(move)
+                    sweep.apply(move)
         else:
-            self.script.append([])
-            self._tune_and_move()
-        self.swarm[rows] = self._moving
-        rates = torch.stack(self._rates or [torch.ones_like(self._beta)]).mean(0)
-        return rates.view(len(populations), -1).mean(1)
-
-    def _apply(self, move: Move) -> float:
-        """Returns the acceptance rate, or that of the leading particles if it is lower."""
-        leading = self._leading()
-        self._moving, accepted = move(self._moving, self._beta)
-        self._rates.append(accepted.double().view(len(accepted), -1).mean(1))
-        if not self.replaying:
-            self.script[-1].append(move)
-        return float(self._rates[-1].mean().minimum(self._rates[-1][leading].mean()))
-
-    def _leading(self) -> Tensor:
-        """Each run's best-fitting twentieth. The next stages descend from them, and in the neck of
-        a funnel they can be stuck while the rest mix well."""
-        fits = self._moving.log_likelihood.view(-1, self.plan.particles).nan_to_num(-torch.inf)
-        least = fits.topk(math.ceil(self.plan.particles / 20)).values[:, -1:]
-        return (fits >= least).flatten()
-
-    def _fits(self) -> Tensor:
-        return torch.stack([self._moving.log_likelihood, self._leading().double()], 1)
-
-    def _tune_and_move(self) -> None:
-        """Move until the particles have forgotten most of where they started."""
-        start, first = self._coordinates(), self._fits()
-        for turn in range(_MOST_ROUNDS):
-            if self.space.parts:
-                self._glide(turn)
-            self.redraws = [self._redraw(move) for move in self.redraws]
-            memory = _correlation(start, self._coordinates())
-            # The likelihood is what the next weights are made of, and is often the slowest to mix.
-            fit = float(_correlation(first, self._fits()).max())
-            if memory.mean() < 0.3 and memory.max() < 0.6 and fit < 0.3:
-                return
-        # Particles that stay in their own modes, but mix within them, are as they should be.
-        self.stuck |= bool(memory.mean() > 0.9 and fit > 0.9)
-
-    def _coordinates(self) -> Tensor:
-        values = self._moving.values
-        free = [self.space.release(values)] if self.space.parts else []
-        others = [values[:, site.columns] for site in self.space.others]
-        return torch.cat([values[:, :0], *free, *others], 1)
-
-    def _glide(self, turn: int) -> None:
-        """A jump is the cheapest move and the longest, so the rest wait until jumps fail."""
-        free, fits = self.space.release(self._moving.values), self._moving.log_likelihood
-        shape, least = Shape.fit(free, fits), 20 + 8 * free.shape[1]
-        if turn == 0 or self.jump_rate > 0.5:
-            self.jump_rate = self._apply(Independence(self.space, shape))
-            narrows = self.jump_rate < 0.4 * self._rates[-1].mean() - 0.01
-            self.target = _KEEP_IN_FUNNEL if narrows else _KEEP
-            if self.jump_rate > 0.5 and turn < 4:
-                return
-        shares = [share for share in _INNER if share * len(free) >= least]
-        if shares and free.shape[1] <= _MOST_JUMP_DIMENSIONS:
-            inner = tuple(Shape.fit(free, fits, share) for share in shares)
-            rates = [self._apply(Independence(self.space, shape, inner=inner)) for _ in range(3)]
-            if rates[-1] > 0.3 and turn < 4:
-                return
-        self.smooth &= not self.program.mappers["score"].loops
-        if self.smooth:
-            try:
-                rate = self._apply(Hamiltonian(self.space, shape, self.step))
-            except (RuntimeError, NotImplementedError):  # the model has no gradient
-                self.smooth = False
-            else:
-                self.step = min(self.step * math.exp(1.5 * (rate - 0.75)), 1.3)
-        # A model that steps or kinks has gradients, but they mislead.
-        if not self.smooth or turn > 2:
-            rate = self._apply(RandomWalk(self.space, shape, self.stride))
-            self.stride = min(self.stride * math.exp(2 * (rate - 0.3)), 2.0)
-            self._apply(DifferentialEvolution(self.space, shape))
-
-    def _redraw(self, move: Redraw) -> Redraw:
-        """Apply the move, and return it tuned to how often it was accepted."""
-        elements = move.site.fn.batch_shape.numel()
-        for _ in range(min(math.ceil(1 / move.share), 32)):
-            try:
-                change = math.exp(self._apply(move) - 0.35)
-            except Entangled:
-                return self._redraw(replace(move, separately=False, share=1 / elements))
-            if move.stride is not None:
-                move = replace(move, stride=max(move.stride * change**2, 0.5))
-            elif not move.separately:
-                move = replace(move, share=min(max(move.share * change, 1 / elements), 1.0))
-        return move
+            self.stuck |= self.rejuvenation(sweep) > _STUCK
+            self.target = _KEEP_IN_FUNNEL if self.rejuvenation.in_funnel else _KEEP
+            self.script.append(sweep.moves)
+        self.particles[rows] = sweep.particles
+        return sweep.acceptance()
 
     def blame(self, population: int) -> str:
-        run = self.program.run(self.swarm.values.view(*self.plan.shape, -1)[population])
-        terms = torch.cat([run.log_probs, run.log_likelihoods], 1)
-        undefined = (terms.isnan() | (terms == torch.inf)) & (total(terms) != -torch.inf)[:, None]
-        faults = undefined if undefined.any() else terms == -torch.inf
-        name = [*self.program.layout.names, *self.program.observed][int(faults.sum(0).argmax())]
-        problem = (
-            "an undefined density; check its parameters" if undefined.any() else "zero density"
+        rows = self.particles.values.view(*self.plan.shape, -1)[population]
+        return checks.blame(self.space.program, rows)
+
+    def warnings(self, populations: slice) -> list[str]:
+        return (
+            super().warnings(populations) + ["the moves could not mix the particles"] * self.stuck
         )
-        return f"site {name.removesuffix(PRIOR)!r} has {problem}"
-
-    def posterior(self, outcome: loop.Outcome, labels: Labels | None = None) -> Posterior:
-        program, rows = self.program, self.swarm.values
-        if labels is not None:
-            program, rows = labels.program, labels.restore(program, rows)
-        layout, record = program.layout, program.layout.unpack(rows)
-        hidden = [n for n, m in program.messages.items() if m["infer"].get("is_auxiliary")]
-        values = {name: record[name] for name in record if name not in hidden}
-        if program.deterministic:
-            values |= program.run(rows).recorded
-        values = {k: v.cpu().unflatten(0, self.plan.shape) for k, v in values.items()}
-        dims = {name: _dims(program.messages[name]) for name in values}
-        history = {name: value.cpu() for name, value in self.history().items()}
-        warnings = self.warnings(slice(None))
-        if self.stuck:
-            warnings.append("the moves could not mix the particles")
-        return Posterior(values, outcome[:], history, dims, layout.labels, warnings=warnings)
 
 
-def _is_wide(site: Site) -> bool:
-    """Whether the site holds integers with too many values for the prior to propose well."""
-    support = elementwise_support(site.fn)
-    ordered = hasattr(support, "lower_bound") and site.discrete and not site.labels
-    top = torch.as_tensor(getattr(support, "upper_bound", math.inf), device=site.example.device)
-    return ordered and bool((top > 20).any())
+@dataclass
+class _Sampler:
+    problem: Problem
+    collapsed: Collapsed
+    bar: tqdm
+
+    def finish(self, stages: ModelTempering, outcome: loop.Outcome) -> ModelPosterior:
+        rows = self.collapsed.restore(stages.space.constrain(stages.particles.values))
+        return ModelPosterior.of(self.problem, rows, outcome, stages)
+
+    def run(
+        self, target: Target, twin: Target | None, plan: Plan, draws: Particles | None = None
+    ) -> ModelPosterior:
+        draws = target.sample(plan.total) if draws is None else draws
+        stages = ModelTempering(target, twin, draws, plan, self.bar)
+        return self.finish(stages, loop.run(stages, plan))
 
 
-def _dims(message: dict[str, Any]) -> list[str]:
-    """A plate lends its name to its dimension."""
-    value, event = message["value"], len(message["fn"].event_shape)
-    plates = {f.dim: f for f in message["cond_indep_stack"] if f.vectorized}
-    frames = [plates.get(index + event - value.ndim) for index in range(value.ndim)]
-    return [f.name if f and f.size == size else "" for f, size in zip(frames, value.shape)]
+def temper(
+    problem: Problem, plan: Plan, bar: tqdm, schedule: Sequence[float] | None, grows: bool
+) -> Posterior:
+    """With ``grows``, a result that is doubtful or imprecise is made again with more particles."""
+    checks.check_runs(problem.program)
+    sampler = _Sampler(problem, Collapsed.of(problem.program), bar)
+    program = sampler.collapsed.program
+    space = Space(program, rare_sites(program) if schedule is None else ())
+    twin = Target(Space(program, space.rare, centred=False)) if space.dependent else None
+    target, run = Target(space), space.program.sample(plan.total)
+    checks.check_defined(space.program, run)
+    draws = target.scored(run)
 
-
-def _correlation(before: Tensor, after: Tensor) -> Tensor:
-    before, after = before - before.mean(0), after - after.mean(0)
-    values = (before * after).sum(0) / (before.norm(dim=0) * after.norm(dim=0))
-    return torch.cat([values.nan_to_num(0.0, 0.0, 0.0), values.new_zeros(1)[: not len(values)]])
-
-
-def temper(program: Vectorized, plan: Plan, schedule: Sequence[float] | None) -> Posterior:
-    _check_repeatable(program)
-    labels, script = Labels.find(program), None
-    if labels is not None:
-        program = labels.summed_out()
-    if schedule is not None and len(schedule) > 1:
+    if schedule is not None:
         # Moves tuned on the particles that they move would bias the evidence, so a rehearsal
         # tunes them, and the real runs repeat its moves.
         small = replace(plan, runs=1, particles=max(plan.particles, 500))
-        rehearsal = ModelTempering(program, small, schedule)
+        rehearsal = ModelTempering(target, twin, target.sample(small.total), small, bar, schedule)
         loop.run(rehearsal, small)
-        script = rehearsal.script
-    stages = ModelTempering(program, plan, schedule, script)
-    return stages.posterior(loop.run(stages, plan), labels)
+        stages = ModelTempering(target, twin, draws, plan, bar, schedule, rehearsal.script)
+        return sampler.finish(stages, loop.run(stages, plan))
+
+    start = None if problem.guided else _laplace_start(target, twin, draws)
+    if start is not None and start.trusted:
+        target, twin = start.target, None
+    posterior = sampler.run(target, twin, plan, draws if target.mixture is None else None)
+    if start is not None and not start.trusted and start.log_bound > posterior.log_evidence + 1:
+        target, twin = start.target, None  # the search found mass that tempering missed
+        posterior = sampler.run(target, twin, plan)
+    if grows and (posterior.doubts or posterior.diagnostics.log_evidence_sd > _PRECISE):
+        posterior = sampler.run(target, twin, replace(plan, particles=_GROWTH * plan.particles))
+    return posterior
 
 
-def _check_repeatable(program: Vectorized) -> None:
-    """Moves would favour lucky draws of any randomness that is not a site."""
-    with seeded(0, program.device):
-        runs = [program.sample(4)]
-        runs.append(program.run(runs[0].values))
-    first, again = (torch.cat([run.log_probs, run.log_likelihoods], 1) for run in runs)
-    differs = ~first.isclose(again, 1e-4, 1e-4, equal_nan=True).all(0)
-    for name in compress([*program.layout.names, *program.observed], differs.tolist()):
-        raise ProgramError(
-            f"site {name.removesuffix(PRIOR)!r} has another density each time that the model runs. "
-            "Draw every random number with pyro.sample, and put networks in eval mode."
-        )
+@dataclass(frozen=True)
+class _Start:
+    target: Target
+    trusted: bool
+    log_bound: float  #: an importance estimate of the log evidence, which is rarely too high
 
 
-def weigh(program: Vectorized, plan: Plan, fraction: float | None) -> Posterior:
-    stages = ModelTempering(program, plan, [1.0])
+def _first_step(particles: Particles) -> float:
+    ratio = particles.log_ratio[particles.log_ratio.isfinite()][None]
+    if not ratio.numel():
+        return 0.0
+    ess = ratio.new_full((1,), _KEEP * ratio.numel())
+    return float(solve_step(torch.zeros_like(ratio), ratio, ess, torch.ones_like(ess)))
+
+
+def _laplace_start(target: Target, twin: Target | None, draws: Particles) -> _Start | None:
+    """The better of the fits in centred and non-centred coordinates, if the model has one."""
+    space, found = target.space, []
+    smooth = not space.others and not space.model.mappers["score"].loops
+    if not smooth or not 0 < len(space.columns) <= laplace.MOST_DIMENSIONS:
+        return None
+    if _first_step(draws) > _NEAR:
+        return None
+    for each in [target] if twin is None else [target, twin]:
+        own = draws if each is target else each.sample(len(draws))
+        if (fit := laplace.fit(each, own)) is None:
+            continue
+        fitted = replace(each, mixture=fit[0])
+        pilot = fitted.sample(_PILOT)
+        step, bound = _first_step(pilot), float(pilot.log_ratio.logsumexp(0)) - math.log(_PILOT)
+        found.append(_Start(fitted, fit[1] and step > _NEAR, bound))
+        if found[-1].trusted:
+            return found[-1]
+    return max(found, key=lambda start: start.log_bound, default=None)
+
+
+def weigh(problem: Problem, plan: Plan, bar: tqdm, fraction: float | None) -> Posterior:
+    checks.check_speed(problem.program)
+    target = Target(Space(problem.program))
+    program, sampler = target.space.program, _Sampler(problem, Collapsed(problem.program), bar)
+    run = program.sample(plan.total)
+    checks.check_defined(program, run)
+    stages = ModelTempering(target, None, target.scored(run), plan, bar, [1.0])
     outcome = loop.run(stages, plan)
     if fraction is None:
-        return stages.posterior(outcome)
-    terms = program.run(stages.swarm.values).log_likelihoods
+        return sampler.finish(stages, outcome)
+    terms = run.log_likelihoods.masked_fill(run.log_likelihoods.isnan(), -torch.inf)
     names = [name for name in program.observed if not name.endswith((PRIOR, PROPOSAL))]
     is_data = torch.tensor([name in names for name in program.observed], device=plan.device).bool()
     outcome, power, reached = calibrated_outcome(
         outcome, total(terms[:, ~is_data]), total(terms[:, is_data]), fraction, 1.0
     )
-    posterior = stages.posterior(outcome)
-    scale = _shared_scale(program, names)
+    posterior = sampler.finish(stages, outcome)
+    scale = _shared_scale(problem.program, names)
     sigma = None if scale is None else scale / math.sqrt(power)
     posterior.calibration = Calibration(fraction, reached, power, sigma)
     return posterior

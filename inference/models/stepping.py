@@ -82,7 +82,12 @@ class Weigher(Messenger):
         self.sites = 0
         self.arguments: tuple[Any, ...] = ()
         self.proposed: dict[str, Tensor] = {}
-        self.observed: dict[str, Tensor] = {}
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget the last step."""
+        self.observed: dict[str, dict[str, Any]] = {}
+        self.pointwise: dict[str, Tensor] = {}
         self.terms: list[tuple[str, Tensor]] = []
 
     def call(self, model: Any, guide: Any, method: str, /, *args: Any, **kwargs: Any) -> None:
@@ -122,8 +127,10 @@ class Weigher(Messenger):
         if message["is_observed"]:
             if self.proposing:
                 raise ProgramError(f"the guide observes {name!r}; only the model may")
-            value = message["value"] = self.observed[name] = self._checked(name, fn, message)
-            self.add(name, scaled_and_masked(log_density(fn, value)[0], message))
+            value = message["value"] = self._checked(name, fn, message)
+            self.observed[name] = message
+            self.pointwise[name] = scaled_and_masked(log_density(fn, value)[0], message)
+            self.add(name, self.pointwise[name])
         elif name in self.proposed:
             value = message["value"] = self.proposed.pop(name)
             if value.shape[1:] != (*batch[1:], *fn.event_shape):
@@ -142,8 +149,7 @@ class Weigher(Messenger):
     def choose(self, name: str, fn: Any) -> Tensor:
         """Each particle's value at a latent site."""
         if type(fn) is dist.Normal:  # torch.normal makes three more passes over the particles
-            value = torch.randn_like(fn.loc, memory_format=torch.contiguous_format)
-            torch.addcmul(fn.loc, value, fn.scale, out=value)
+            value = torch.addcmul(fn.loc, _noise(fn.loc.shape, fn.loc.device), fn.scale)
         else:
             value = fn.sample()
         if self.proposing:
@@ -193,8 +199,8 @@ class Weigher(Messenger):
         """Name the site that gave these particles zero or undefined weights."""
         undefined = {name: ~(term[rows] < torch.inf) for name, term in self.terms}
         impossible = {name: term[rows] == -torch.inf for name, term in self.terms}
-        for name, value in self.observed.items():
-            if value.isnan().any() and (undefined[name] | impossible[name]).all():
+        for name, message in self.observed.items():
+            if message["value"].isnan().any() and (undefined[name] | impossible[name]).all():
                 return f"the observation for site {name!r} has NaN"
         excused = torch.stack([*impossible.values()]).any(0)
         for name, faults in undefined.items():
@@ -202,6 +208,12 @@ class Weigher(Messenger):
                 return f"site {name!r} has an undefined density; check its parameters"
         name = max(impossible, key=lambda name: int(impossible[name].sum()))
         return f"site {name!r} has zero density"
+
+
+def _noise(shape: torch.Size, device: torch.device) -> Tensor:
+    """Standard normals in float32, which are several times quicker and precise enough."""
+    with torch._C.DisableTorchFunction():
+        return torch.randn(shape, dtype=torch.float32, device=device)
 
 
 def _trimmed(shape: tuple[int, ...]) -> tuple[int, ...]:

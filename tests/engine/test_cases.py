@@ -93,7 +93,7 @@ def skewed():
 
 
 def test_each_stage_of_a_skewed_likelihood_keeps_its_ess():
-    posterior = inference.smc(skewed, runs=RUNS, seed=0)
+    posterior = inference.smc(skewed, guide="prior", runs=RUNS, seed=0)
     on_the_way = posterior.outcome.ess[posterior.history["beta"] < 1]
     assert len(on_the_way) >= 2 * RUNS
     assert (on_the_way / 600 - 1).abs().max() < 0.01
@@ -105,7 +105,7 @@ def test_each_stage_of_a_skewed_likelihood_keeps_its_ess():
 
 def test_a_stall_ends_at_a_cap_and_says_so(monkeypatch):
     monkeypatch.setattr(tempering, "MAX_STAGES", 2)
-    posterior = inference.smc(skewed, seed=0)
+    posterior = inference.smc(skewed, guide="prior", seed=0)
     assert posterior.diagnostics.stages == [2] * 4
     assert "stalled" in posterior.doubts[0]
     assert not posterior.converged
@@ -213,7 +213,6 @@ def with_x(make, **options):
         with_x(lambda x: dist.Normal(0.0, 1.0).mask(False)),
         with_x(lambda x: dist.Normal(0.0, x)),
         with_x(lambda x: dist.Normal(0.0, x), obs=torch.tensor(1.0)),
-        with_x(lambda x: dist.Normal((x + 2.5).log(), 1.0), obs=torch.tensor(1.0)),
         with_x(lambda x: dist.Normal(x + torch.randn(()), 1.0), obs=torch.tensor(1.0)),
         with_x(lambda x: dist.Bernoulli(x), obs=torch.tensor(1.0)),
     ],
@@ -221,6 +220,18 @@ def with_x(make, **options):
 def test_a_mistake_in_a_model_names_its_site(model):
     with pytest.raises(ValueError, match="'culprit'"):
         inference.smc(model, seed=0)
+
+
+def test_an_undefined_density_in_a_corner_of_the_prior_counts_as_impossible():
+    model = with_x(lambda x: dist.Normal((x + 1.6).log(), 0.2), obs=torch.tensor(1.0))
+    with pytest.warns(UserWarning, match="'culprit' has an undefined density at [56]"):
+        posterior = inference.smc(model, runs=RUNS, seed=0)
+
+    def joint(x):
+        return dist.Normal(0, 1).log_prob(x) + dist.Normal(1, 0.2).log_prob((x + 1.6).log())
+
+    evidence, mean = on_grid(joint, -1.6, 8)
+    assert_matches(posterior, evidence, x=mean)
 
 
 @pytest.mark.parametrize(

@@ -87,7 +87,7 @@ def schools():
 
 
 def test_runs_with_different_numbers_of_stages_survive_netcdf(tmp_path):
-    posterior = inference.smc(schools, particles=100, runs=8, seed=0)
+    posterior = inference.smc(schools, guide="prior", particles=100, runs=8, seed=0)
     stages = posterior.diagnostics.stages
     assert len(set(stages)) > 1
     posterior.to_arviz().to_netcdf(tmp_path / "run.nc", engine="h5netcdf")

@@ -76,7 +76,8 @@ def test_any_kind_of_sequence_gives_the_same_answer():
     import pandas
 
     kinds = [list, np.array, torch.tensor, iter, pandas.Series, lambda ys: [(y,) for y in ys]]
-    assert len({inference.smc(Walk(), kind(YS), seed=0).log_evidence for kind in kinds}) == 1
+    ys = torch.tensor(YS).tolist()  # numbers that float32 holds
+    assert len({inference.smc(Walk(), kind(ys), seed=0).log_evidence for kind in kinds}) == 1
     assert inference.smc(Walk(), [], seed=0).log_evidence == 0
 
 
@@ -99,7 +100,7 @@ def test_all_keys_follow_the_same_ancestor():
     assert max(posterior.diagnostics.ancestors) < 100
     assert values["index"].equal(posterior.outcome.ancestors + 200 * torch.arange(3)[:, None])
     assert values["origin"][..., 1].equal(values["index"].double())
-    assert values["copy"].equal(values["move"] - values["before"])
+    assert values["copy"].allclose(values["move"] - values["before"], atol=1e-5)
 
 
 class Herd:
@@ -175,13 +176,14 @@ def test_a_guide_with_another_site_is_refused():
         inference.smc(Walk(), YS, guide=Stray())
 
 
-def test_a_static_parameter_that_collapses_is_reported():
+def test_a_static_parameter_that_the_data_ignore_keeps_its_prior():
     class Static(Walk):
         def init(self, state):
             super().init(state)
             state["constant"] = torch.full_like(state["x"], 0.5)
             state["unused"] = pyro.sample("unused", dist.Normal(0.0, 1.0))
 
-    assert inference.smc(Static(), YS[:2], seed=0).converged
-    posterior = inference.smc(Static(), YS * 10, seed=0)
-    assert "distinct values of 'unused'" in posterior.doubts[0]
+    posterior = inference.smc(Static(), YS * 5, seed=0)
+    assert posterior.converged, posterior.doubts
+    assert posterior.mean("unused") == pytest.approx(0.0, abs=0.25)  # 5 errors at 400 draws
+    assert posterior.sd("unused") == pytest.approx(1.0, abs=0.2)

@@ -10,7 +10,7 @@ from pyro import poutine
 from pyro.infer.autoguide import AutoMultivariateNormal, AutoNormal
 
 import inference
-from inference.models import kernels
+from inference.models import unconstrained
 from inference.models.collapsing import Labels
 from inference.particles.tempering import Tempering
 from tests.engine.references import (
@@ -49,10 +49,8 @@ def test_gamma_poisson(resampling):
 
 
 def test_a_missing_jacobian_would_be_noticed(monkeypatch):
-    constrain = kernels.Unconstrained.constrain
-    monkeypatch.setattr(
-        kernels.Unconstrained, "constrain", lambda *given: (constrain(*given)[0], torch.zeros(()))
-    )
+    log_prob = unconstrained._LogGamma.log_prob
+    monkeypatch.setattr(unconstrained._LogGamma, "log_prob", lambda fn, x: log_prob(fn, x) - x)
     evidence, mean = gamma_poisson_answer()
     with pytest.raises(AssertionError, match="off by"):
         assert_matches(smc(gamma_poisson), evidence, rate=mean)
@@ -236,7 +234,7 @@ def test_a_mixture_with_plated_labels_and_a_continuous_mean(summed_out, monkeypa
 
     found, find = [], Labels.find
     monkeypatch.setattr(
-        Labels, "find", lambda p: found.append(find(p)) or [None, *found][summed_out]
+        Labels, "find", lambda *given: found.append(find(*given)) or [None, found[-1]][summed_out]
     )
     posterior, (evidence, mean) = smc(model, {"y": y}), on_grid(joint, -10, 10)
     grid = torch.linspace(-10, 10, 2001).double()

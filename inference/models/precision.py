@@ -1,0 +1,70 @@
+"""Running a model in float64, whatever types its own tensors have.
+
+In float32 a Poisson count of 1e7 loses tens of nats to rounding, and a time stamp has a spacing of
+two minutes. Results go back to the model's own type wherever that type can hold them.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+_RESOLUTION = 0.01  #: the rounding that a result may suffer, as a share of its spread
+#: These need the tensor itself. ``deepcopy`` would mistake one freed copy for another.
+_UNTOUCHED = {Tensor.__getitem__, Tensor.__len__, Tensor.dim, Tensor.size, Tensor.__deepcopy__}
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.double() if value.dtype is torch.float32 else value
+    if type(value) in (list, tuple):
+        return type(value)([_widened(each) for each in value])
+    return torch.float64 if value is torch.float32 else value
+
+
+class _Widen(TorchFunctionMode):
+    """Torch refuses a product of matrices of two types, and gives float32 for some other pairs."""
+
+    def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if fn in _UNTOUCHED:
+            return fn(*args, **(kwargs or {}))
+        if fn is Tensor.float:
+            return args[0].to(torch.float64, copy=True)
+        wide = [_widened(each) for each in args]
+        if args and wide[0] is not args[0] and _writes(fn):
+            return fn(*args, **(kwargs or {}))
+        if not kwargs:
+            return fn(*wide)
+        return fn(*wide, **{k: v if k == "out" else _widened(v) for k, v in kwargs.items()})
+
+
+def _writes(fn: Any) -> bool:
+    """Whether ``fn`` changes its first argument, for which a copy then cannot stand."""
+    name = getattr(fn, "__name__", "")
+    return name in ("__setitem__", "__set__") or (name.endswith("_") and not name.endswith("__"))
+
+
+@contextmanager
+def double_precision() -> Iterator[None]:
+    """New tensors are float64, and each operation takes float32 ones as float64."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        with _Widen():
+            yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+def narrowed(draws: Tensor, dtype: torch.dtype) -> Tensor:
+    """``[runs, particles, ...]`` in ``dtype``, unless that would blur them or lose their range."""
+    if not draws.is_floating_point() or not dtype.is_floating_point or not draws.numel():
+        return draws
+    rounded = draws.to(dtype)
+    errors = (rounded - draws).abs_().nan_to_num_(0.0, torch.inf).flatten(0, 1).amax(0)
+    spread = (draws - draws.flatten(0, 1).nanmedian(0).values).abs_().nanmean((0, 1))
+    blurs = (errors > _RESOLUTION * spread) & (spread > 0)
+    return draws if blurs.any() or ((rounded == 0) & (draws != 0)).any() else rounded
