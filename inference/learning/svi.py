@@ -32,7 +32,7 @@ def svi(
     device: Device = None,
     checkpoint: PathLike | None = None,
     job: Any = None,
-    progress: str | None = None,
+    progress: str | None = "svi",
 ) -> Tensor:
     """Fit a model's and a guide's parameters by maximising the ELBO, with AdamW.
 
@@ -41,10 +41,10 @@ def svi(
             or functions that call ``pyro.param``.
         data: The arguments of both, or a function that gives them for a step. That function runs
             under the step's own seed, which differs between the processes of ``torchrun``.
-        elbo: ``Trace_ELBO()`` by default.
+        elbo: Any of Pyro's; ``Trace_ELBO()`` by default.
         schedule: Maps the fraction of training done to a multiplier of ``lr``.
         checkpoint: A file to resume from and save to. ``job`` is JSON that identifies the run.
-        progress: A label for a progress bar.
+        progress: The label of the bar that a slow run shows, or ``None`` for no bar.
 
     Returns:
         The loss at each step that this call took.
@@ -53,26 +53,29 @@ def svi(
     modules = nn.ModuleList(
         [each.to(where) for each in (model, guide) if isinstance(each, nn.Module)]
     )
+    modules.append(loose := nn.Module())
     losses: list[Tensor] = []
+    # Some of Pyro's estimators have no differentiable loss, and make their own backward pass.
+    estimate = getattr(estimator, "differentiable_loss", estimator.loss_and_grads)
 
     def loss(step: int) -> Tensor:
         arguments = data(step) if callable(data) else data
-        with default_device(where):
-            value = estimator.differentiable_loss(model, guide, *arguments)
+        with default_device(where), poutine.trace(param_only=True) as found:
+            value = torch.as_tensor(estimate(model, guide, *arguments))
         losses.append(value.detach())
+        owned = set(modules.parameters())
+        for site in found.trace.nodes.values():
+            if (leaf := site["value"].unconstrained()) not in owned:
+                # Pyro's own tensor, which a Parameter would replace.
+                loose._parameters[str(len(loose._parameters))] = leaf
         return value
 
-    with seeded(seed, where), poutine.trace(param_only=True) as found:
-        loss(0)  # guides make their parameters when they are first called
-    losses.clear()
-    owned = set(modules.parameters())
-    stored = [site["value"].unconstrained() for site in found.trace.nodes.values()]
-    loose = nn.Module()
-    for index, leaf in enumerate(leaf for leaf in stored if leaf not in owned):
-        loose._parameters[str(index)] = leaf  # Pyro's own tensor, which a Parameter would replace
-    modules.append(loose)
+    with seeded(seed, where):
+        first = loss(0)  # guides make their parameters when they are first called
     if not list(modules.parameters()):
         raise ValueError("neither the model nor the guide has a parameter to fit")
+    if not first.requires_grad and all(each.grad is None for each in modules.parameters()):
+        raise ValueError("the loss reaches no parameter; register each network with pyro.module")
     optimizer = torch.optim.AdamW(
         modules.parameters(), lr, (0.9, 0.99), 1e-8, weight_decay, fused=True
     )
@@ -83,5 +86,5 @@ def svi(
             "schedule": schedule,
             "progress": progress,
         }
-        training.train(modules, loss, [optimizer], steps=steps, seed=seed, **settings)
-    return torch.stack(losses).cpu() if losses else torch.zeros(0)
+        taken = training.train(modules, loss, [optimizer], steps=steps, seed=seed, **settings)
+    return torch.stack(losses[-taken:]).cpu() if taken else torch.zeros(0)

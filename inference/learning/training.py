@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from guides import storage
+from inference.progress import DELAY
 from programs.context import derive_seed, seeded
 
 CHECKPOINT_SECONDS = 10.0
@@ -51,15 +52,15 @@ def warm_then_decay(fraction: float) -> float:
     return min(fraction / 0.03 + 0.02, 1.0, (1 - fraction) / 0.6 + 0.01)
 
 
-class _Objective(nn.Module):
-    """Puts a loss behind ``forward``, which is where DistributedDataParallel looks for it."""
-
-    def __init__(self, module: nn.Module, loss: Callable[[int], Tensor]) -> None:
-        super().__init__()
-        self.module, self.loss = module, loss
-
-    def forward(self, step: int) -> Tensor:
-        return self.loss(step)
+def _average_gradients(parameters: Sequence[Tensor]) -> None:
+    """Over the processes, in one message. A gradient that none of them has stays ``None``."""
+    used = parameters[0].new_tensor([each.grad is not None for each in parameters])
+    own = [torch.zeros_like(each) if each.grad is None else each.grad for each in parameters]
+    distributed.all_reduce(flat := torch.cat([used, *(each.flatten() for each in own)]))
+    used, *sums = flat.split([len(own), *(each.numel() for each in own)])
+    for each, gradient, total, count in zip(parameters, own, sums, used.tolist()):
+        if count:
+            each.grad = gradient.copy_(total.view(each.shape) / distributed.get_world_size())
 
 
 def train(
@@ -74,8 +75,11 @@ def train(
     schedule: Callable[[float], float] = warm_then_decay,
     clip: float = 10.0,
     progress: str | None = None,
-) -> None:
+) -> int:
     """Minimise ``loss(step)`` over ``module``'s parameters, and leave it in eval mode.
+
+    ``loss`` may run its own backward pass and return a detached value. It may also give ``module``
+    more parameters, which join the last optimiser.
 
     Args:
         job: JSON that identifies the data and settings. Another job's checkpoint is refused.
@@ -83,52 +87,83 @@ def train(
             delete once the result is safely stored.
         schedule: Maps the fraction of training done to a multiplier of each learning rate.
         clip: The largest gradient norm.
-        progress: The progress bar's label, or ``None`` for no bar.
+        progress: The label of the bar that a slow run shows, or ``None`` for no bar.
+
+    Returns:
+        The number of steps that this call took.
     """
     if steps < 1:
         raise ValueError(f"steps must be at least 1, not {steps}")
     rank, size = rank_and_size()
     device = next(module.parameters()).device
     job = json.loads(json.dumps({"job": job, "steps": steps, "seed": seed}))
-    first = 0
+    first, known = 0, set(module.train().parameters())
+    rates = [group["lr"] for each in optimizers for group in each.param_groups]
+    growth: list[int] = []  # the steps that made parameters
+
+    def gradients(step: int) -> Tensor:
+        module.zero_grad()
+        with seeded(derive_seed(seed, step, rank), device):
+            value = loss(step)
+        if value.requires_grad:
+            value.backward()
+        if new := [each for each in module.parameters() if each not in known]:
+            if size > 1:
+                raise ValueError(
+                    f"step {step} made a parameter, which the other processes may lack; "
+                    "make every parameter in the first step"
+                )
+            known.update(new)
+            growth.append(step)
+            optimizers[-1].add_param_group({"params": new})
+            rates.append(optimizers[-1].defaults["lr"])
+        return value
+
     if checkpoint is not None and (state := from_rank_zero(lambda: _load(checkpoint, job))):
-        tensors, first = state
+        tensors, header = state
+        first = int(header["step"])
+        for step in header.get("growth", []):
+            gradients(step)
         _restore(tensors, module, optimizers)
-    groups = [(group, group["lr"]) for each in optimizers for group in each.param_groups]
-    objective: nn.Module = _Objective(module.train(), loss)
-    if size > 1:
-        objective = nn.parallel.DistributedDataParallel(objective, find_unused_parameters=True)
+    _share([*module.parameters(), *module.buffers()])
 
     saved = time.monotonic()
-    silent = progress is None or rank > 0
-    with tqdm(desc=progress, initial=first, total=steps, disable=silent, mininterval=0.5) as bar:
+    shown = {"disable": progress is None or rank > 0, "mininterval": 0.5, "delay": DELAY}
+    with tqdm(desc=progress, initial=first, total=steps, **shown) as bar:
         for step in range(first, steps):
-            for group, rate in groups:
-                group["lr"] = rate * schedule(step / steps)
-            module.zero_grad()
-            with seeded(derive_seed(seed, step, rank), device):
-                value = objective(step)
-            value.backward()
+            value = gradients(step)
+            if size > 1:
+                _average_gradients([each for each in module.parameters() if each.requires_grad])
             if not nn.utils.clip_grad_norm_(module.parameters(), clip).isfinite():
                 raise FloatingPointError(f"the gradient is not finite at step {step}")
+            groups = [group for each in optimizers for group in each.param_groups]
+            for group, rate in zip(groups, rates):
+                group["lr"] = rate * schedule(step / steps)
             for optimizer in optimizers:
                 optimizer.step()
             bar.set_postfix(loss=f"{value.item():.3f}", refresh=False)
             bar.update()
             due = time.monotonic() - saved > CHECKPOINT_SECONDS or step + 1 == steps
             if checkpoint is not None and rank == 0 and due:
-                _save(checkpoint, job, step + 1, module, optimizers)
+                _save(checkpoint, job, step + 1, growth, module, optimizers)
                 saved = time.monotonic()
-    if size > 1:
-        for buffer in module.buffers():
-            distributed.broadcast(buffer, 0)
+    _share(list(module.buffers()))
     module.eval()
+    return steps - first
+
+
+def _share(tensors: Sequence[Tensor]) -> None:
+    """Give every process rank 0's values."""
+    for tensor in tensors if rank_and_size()[1] > 1 else []:
+        distributed.broadcast(dense := tensor.detach().contiguous(), 0)
+        tensor.detach().copy_(dense)
 
 
 def _save(
     path: storage.PathLike,
     job: Any,
     step: int,
+    growth: list[int],
     module: nn.Module,
     optimizers: Sequence[torch.optim.Optimizer],
 ) -> None:
@@ -136,10 +171,10 @@ def _save(
     for index, optimizer in enumerate(optimizers):
         for parameter, state in optimizer.state_dict()["state"].items():
             tensors |= {f"{index}/{parameter}/{name}": value for name, value in state.items()}
-    storage.save(path, "checkpoint", tensors, job=job, step=step)
+    storage.save(path, "checkpoint", tensors, job=job, step=step, growth=growth)
 
 
-def _load(path: storage.PathLike, job: Any) -> tuple[dict[str, Tensor], int] | None:
+def _load(path: storage.PathLike, job: Any) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
     if not Path(path).exists():
         return None
     tensors, header = storage.load(path, "checkpoint")
@@ -149,7 +184,7 @@ def _load(path: storage.PathLike, job: Any) -> tuple[dict[str, Tensor], int] | N
             "Repeat that run to finish it, or delete the file to start afresh."
         )
     # Copies, since Windows cannot replace a file while the optimiser's state maps it.
-    return {name: value.clone() for name, value in tensors.items()}, int(header["step"])
+    return {name: value.clone() for name, value in tensors.items()}, header
 
 
 def _restore(
