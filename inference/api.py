@@ -274,5 +274,6 @@ def _infer(
                 posterior = sampler.temper(problem, plan, bar, options.get("schedule"), grows)
             else:
                 posterior = sampler.weigh(problem, plan, bar, options.get("calibrate"))
-        posterior.values = {k: narrowed(v, problem.dtype(k)) for k, v in posterior.values.items()}
+        for name, value in posterior.values.items():
+            posterior.values[name] = narrowed(value, posterior.weights, problem.dtype(name))
         return posterior

@@ -137,6 +137,11 @@ class Filter(Stages):
             sums.append(weighted_sums(weights, self.state[key]))
         self.genealogy.observe(weights, not self.unfinished())
 
+    @property
+    def width(self) -> int:
+        """The numbers in one particle's state."""
+        return max(sum(value[0].numel() for value in self.state.values()), 1)
+
     def unfinished(self) -> bool:
         return self.time < len(self.space.steps)
 

@@ -25,7 +25,7 @@ _DAMPINGS = (1e-4, 1e-3, 1e-2, 0.1, 1.0, 10.0, 1e2, 1e4)  #: as are Levenberg's 
 _SETTLED = 1e-3  #: nats gained by a step
 _NEGLIGIBLE = 12.0  #: nats below the heaviest mode
 _HITS = 3  #: modes that were reached less often suggest others that never were
-_WIDE_SHARE = 0.2
+WIDE_SHARE = 0.2  #: of a start, in components with heavy tails
 
 
 @dataclass
@@ -65,9 +65,9 @@ def fit(target: Target, draws: Particles) -> tuple[Mixture, bool] | None:
         modes, hits, strays = found
         old = known is not None and bool((known.distances(modes.centres) < 1).any(0).all())
         if strays or old or hits >= _HITS:
-            return modes.defended(_WIDE_SHARE), not strays
+            return modes.defended(WIDE_SHARE), not strays
         known = modes
-    return modes.defended(_WIDE_SHARE), False
+    return modes.defended(WIDE_SHARE), False
 
 
 def _best(draws: Particles) -> Particles:
@@ -78,7 +78,7 @@ def _evolved(target: Target, best: Particles) -> Particles:
     """The cross-entropy method, which sees past the small hills of a rough density."""
     components = min(max(len(best) // (20 + 12 * best.values.shape[1]), 1), 8)
     for _ in range(_GENERATIONS):
-        rows = Mixture.fit(best.values, components).defended(_WIDE_SHARE).sample(len(best))
+        rows = Mixture.fit(best.values, components).defended(WIDE_SHARE).sample(len(best))
         best = _best(Particles.cat([best, target.score(rows)]))
     return best
 

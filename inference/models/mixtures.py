@@ -9,7 +9,7 @@ from torch import Tensor
 from programs.batch import Rows
 
 _ITERATIONS = 8  #: of EM; a proposal need not be the best fit
-_MOST_POINTS = 4000
+_MOST_POINTS, _MOST_COMPONENTS = 4000, 12
 
 
 @dataclass
@@ -78,6 +78,11 @@ class Mixture(Rows):
             rows = (choices == index).nonzero()[:, 0]
             points[rows] = centre + points[rows] @ root.T
         return points
+
+
+def affordable_components(points: Tensor) -> int:
+    """As many as these points can estimate the covariances of."""
+    return min(max(len(points) // (40 + 24 * points.shape[1]), 1), _MOST_COMPONENTS)
 
 
 def _from_moments(points: Tensor, shares: Tensor) -> Mixture:

@@ -12,9 +12,17 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-_RESOLUTION = 0.01  #: the rounding that a result may suffer, as a share of its spread
-#: These need the tensor itself. ``deepcopy`` would mistake one freed copy for another.
-_UNTOUCHED = {Tensor.__getitem__, Tensor.__len__, Tensor.dim, Tensor.size, Tensor.__deepcopy__}
+_RESOLUTION = 0.003  #: the rounding that a result may suffer, as a share of its spread
+#: These get the tensor itself. A view may be written through, a size is not worth a copy, and
+#: ``deepcopy`` would mistake one freed copy for another.
+_METHODS = (
+    *("__getitem__", "view", "reshape", "flatten", "squeeze", "unsqueeze", "diagonal", "detach"),
+    *("t", "transpose", "permute", "narrow", "select", "unbind", "split", "chunk", "expand"),
+    *("__len__", "dim", "size", "numel", "stride", "__deepcopy__"),
+)
+_PROPERTIES = "T", "mT", "data", "shape", "ndim", "device", "requires_grad", "_version"
+_UNTOUCHED = {getattr(Tensor, name) for name in _METHODS}
+_UNTOUCHED |= {getattr(Tensor, name).__get__ for name in _PROPERTIES}
 
 
 def _widened(value: Any) -> Any:
@@ -59,12 +67,14 @@ def double_precision() -> Iterator[None]:
         torch.set_default_dtype(before)
 
 
-def narrowed(draws: Tensor, dtype: torch.dtype) -> Tensor:
+def narrowed(draws: Tensor, weights: Tensor, dtype: torch.dtype) -> Tensor:
     """``[runs, particles, ...]`` in ``dtype``, unless that would blur them or lose their range."""
     if not draws.is_floating_point() or not dtype.is_floating_point or not draws.numel():
         return draws
-    rounded = draws.to(dtype)
-    errors = (rounded - draws).abs_().nan_to_num_(0.0, torch.inf).flatten(0, 1).amax(0)
-    spread = (draws - draws.flatten(0, 1).nanmedian(0).values).abs_().nanmean((0, 1))
-    blurs = (errors > _RESOLUTION * spread) & (spread > 0)
-    return draws if blurs.any() or ((rounded == 0) & (draws != 0)).any() else rounded
+    weighty, weights = draws[weights > 0], weights[weights > 0].to(draws.dtype)
+    rounded = weighty.to(dtype)
+    errors = torch.tensordot(weights, (rounded - weighty).abs_().nan_to_num_(0.0, torch.inf), 1)
+    centre = torch.tensordot(weights, weighty - weighty[0], 1)
+    spread = torch.tensordot(weights, (weighty - weighty[0] - centre).abs_(), 1)
+    blurs = (errors >= _RESOLUTION * spread) & (spread > 0)
+    return draws if blurs.any() or ((rounded == 0) & (weighty != 0)).any() else draws.to(dtype)

@@ -11,6 +11,8 @@ from typing import Any
 import numpy
 import pyro.distributions as dist
 import torch
+from pyro.poutine import block
+from pyro.poutine.guide import GuideMessenger
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
@@ -170,6 +172,8 @@ def _with_guide(
 ) -> Vectorized:
     if hasattr(guide, "prototype_trace") and guide.prototype_trace is None:
         guide(*args, **kwargs)  # an autoguide builds itself on its first call
+    if isinstance(guide, GuideMessenger):  # it runs the whole model, of which it proposes the rest
+        guide = block(guide, hide_fn=lambda message: message.get("is_observed", False))
     proposing = guided(model.fn, partial(guide, *args, **kwargs), model.observed)
     combined = Vectorized(proposing, model.device, model.data)
     if set(combined.layout.names) == set(model.layout.names):

@@ -21,12 +21,12 @@ from inference.models.kernels import (
     Shape,
     Switch,
 )
+from inference.models.mixtures import affordable_components
 from inference.models.target import Particles, Target
 
 Move = Callable[[Particles, Tensor], tuple[Particles, Tensor | None]]
 
-_MOST_ROUNDS = 12
-_MOST_COMPONENTS = 12
+ROUNDS = 12  #: of moves, at most, in a stage
 
 
 @dataclass
@@ -84,8 +84,7 @@ class _Tuner:
             self.narrows = self.jump_rate < 0.4 * float(sweep.accepted[-1].mean()) - 0.01
             if self.jump_rate > 0.5 and turn < 4:
                 return
-        components = min(len(free) // (40 + 24 * free.shape[1]), _MOST_COMPONENTS)
-        if components > 1:
+        if (components := affordable_components(free)) > 1:
             shape = Shape.fit(target.free(sweep.particles), components)
         for _ in range(3):
             if (rate := sweep.apply(Independence(target, shape))) < 0.05:
@@ -125,7 +124,8 @@ class Rejuvenation:
     """Moves for ``target``, interwoven where needed with moves for its ``twin``, which is the same
     distribution in other coordinates."""
 
-    def __init__(self, target: Target, twin: Target | None) -> None:
+    def __init__(self, target: Target, twin: Target | None, rounds: int) -> None:
+        self.rounds = rounds
         self.own, self.twin = _Tuner(target), None if twin is None else _Tuner(twin)
 
     @property
@@ -135,7 +135,7 @@ class Rejuvenation:
     def __call__(self, sweep: Sweep) -> float:
         """Returns how much the next weights still remember of the last: 0 to 1."""
         start, first = sweep.particles.values, sweep.fits()
-        for turn in range(_MOST_ROUNDS):
+        for turn in range(self.rounds):
             self.own.move(sweep, turn)
             if self.twin is not None and (self.own.jump_rate < 0.5 or self.own.redraws):
                 sweep.apply(Switch(self.own.target, self.twin.target))

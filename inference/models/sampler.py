@@ -11,32 +11,30 @@ from torch import Tensor
 from tqdm import tqdm
 
 from inference.diagnostics.posterior import Calibration, Posterior
-from inference.models import checks, laplace
+from inference.models import checks
 from inference.models.collapsing import Collapsed
 from inference.models.gibbs import Entangled
 from inference.models.guided import PRIOR, PROPOSAL
 from inference.models.posterior import ModelPosterior
 from inference.models.preparing import Problem
 from inference.models.rare import rare_sites
-from inference.models.rejuvenation import Move, Rejuvenation, Sweep
+from inference.models.rejuvenation import ROUNDS, Move, Rejuvenation, Sweep
+from inference.models.starts import KEEP, fitted_start
 from inference.models.target import Particles, Target
 from inference.models.unconstrained import Space
 from inference.particles import loop
-from inference.particles.loop import Plan, effective_size
-from inference.particles.tempering import Tempering, calibrated_outcome, solve_step
+from inference.particles.loop import Plan
+from inference.particles.tempering import Tempering, calibrated_outcome
 from programs.densities import total
 from programs.sites import innermost
 from programs.vectorized import Vectorized
 
-_KEEP, _KEEP_IN_FUNNEL = 0.6, 0.8  # of the ESS, at each stage
+_KEEP_IN_FUNNEL = 0.8  #: of the ESS, at each stage
 _STUCK = 0.9  #: a correlation between the particles before and after a stage's moves
-_CLOSE = 0.7  #: ESS/K
-_PILOT = 512  #: draws that try a Laplace start
-#: A start is near the posterior if its first step in b is this long. From a Laplace start that is
-#: not, the path must widen, which the ESS does not see: a Gaussian process lost 0.6 nats so.
-_NEAR = 0.25
+_MISSED = 0.2  #: nats by which a start's bound may exceed the evidence
 _PRECISE = 0.4  #: the sd of the runs' log evidence, above which the default particles are too few
 _GROWTH = 4
+_HASTY = 3  #: rounds of moves in a pilot, whose result is only a proposal
 
 
 class ModelTempering(Tempering):
@@ -51,10 +49,11 @@ class ModelTempering(Tempering):
         bar: tqdm,
         schedule: Sequence[float] | None = None,
         script: list[list[Move]] | None = None,
+        rounds: int = ROUNDS,
     ) -> None:
-        super().__init__(plan, _KEEP, schedule)
+        super().__init__(plan, KEEP, schedule)
         self.space, self.particles, self.bar = target.space, particles, bar
-        self.rejuvenation = Rejuvenation(target, twin) if script is None else None
+        self.rejuvenation = Rejuvenation(target, twin, rounds) if script is None else None
         self.script, self.stuck, self.fitted = script or [], False, target.mixture is not None
 
     def log_ratio(self) -> Tensor:
@@ -64,15 +63,13 @@ class ModelTempering(Tempering):
         self.particles = self.particles[rows]
 
     def unfinished(self) -> list[bool]:
-        """A fitted start may have thinner tails than the posterior. Unless its weights were nearly
-        equal, one more stage of moves fills them."""
+        """A fitted start may have thinner tails than the posterior, and its share of the prior
+        leaves particles with no weight. One more stage of moves mends both."""
         more = super().unfinished()
         if any(more) or not self.fitted:
             return more
         self.fitted = False
-        ratios = self.particles.log_ratio.view(self.plan.shape)
-        close = len(self.betas) == 1 and effective_size(ratios).min() > _CLOSE * ratios.shape[1]
-        return [not close] * len(more)
+        return [True] * len(more)
 
     def move(self) -> None:
         if (self.beta < 1).any():
@@ -94,7 +91,7 @@ class ModelTempering(Tempering):
                     sweep.apply(move)
         else:
             self.stuck |= self.rejuvenation(sweep) > _STUCK
-            self.target = _KEEP_IN_FUNNEL if self.rejuvenation.in_funnel else _KEEP
+            self.target = _KEEP_IN_FUNNEL if self.rejuvenation.in_funnel else KEEP
             self.script.append(sweep.moves)
         self.particles[rows] = sweep.particles
         return sweep.acceptance()
@@ -149,52 +146,23 @@ def temper(
         stages = ModelTempering(target, twin, draws, plan, bar, schedule, rehearsal.script)
         return sampler.finish(stages, loop.run(stages, plan))
 
-    start = None if problem.guided else _laplace_start(target, twin, draws)
+    def pilot(fitted: Target, count: int) -> Tensor:
+        small = replace(plan, runs=1, particles=count)
+        stages = ModelTempering(fitted, None, fitted.sample(count), small, bar, rounds=_HASTY)
+        loop.run(stages, small)
+        return stages.particles.values
+
+    coordinates = [target] if twin is None else [target, twin]
+    start = None if problem.guided else fitted_start(coordinates, draws, pilot)
     if start is not None and start.trusted:
         target, twin = start.target, None
     posterior = sampler.run(target, twin, plan, draws if target.mixture is None else None)
-    if start is not None and not start.trusted and start.log_bound > posterior.log_evidence + 1:
+    if start and not start.trusted and start.log_bound > posterior.log_evidence + _MISSED:
         target, twin = start.target, None  # the search found mass that tempering missed
         posterior = sampler.run(target, twin, plan)
     if grows and (posterior.doubts or posterior.diagnostics.log_evidence_sd > _PRECISE):
         posterior = sampler.run(target, twin, replace(plan, particles=_GROWTH * plan.particles))
     return posterior
-
-
-@dataclass(frozen=True)
-class _Start:
-    target: Target
-    trusted: bool
-    log_bound: float  #: an importance estimate of the log evidence, which is rarely too high
-
-
-def _first_step(particles: Particles) -> float:
-    ratio = particles.log_ratio[particles.log_ratio.isfinite()][None]
-    if not ratio.numel():
-        return 0.0
-    ess = ratio.new_full((1,), _KEEP * ratio.numel())
-    return float(solve_step(torch.zeros_like(ratio), ratio, ess, torch.ones_like(ess)))
-
-
-def _laplace_start(target: Target, twin: Target | None, draws: Particles) -> _Start | None:
-    """The better of the fits in centred and non-centred coordinates, if the model has one."""
-    space, found = target.space, []
-    smooth = not space.others and not space.model.mappers["score"].loops
-    if not smooth or not 0 < len(space.columns) <= laplace.MOST_DIMENSIONS:
-        return None
-    if _first_step(draws) > _NEAR:
-        return None
-    for each in [target] if twin is None else [target, twin]:
-        own = draws if each is target else each.sample(len(draws))
-        if (fit := laplace.fit(each, own)) is None:
-            continue
-        fitted = replace(each, mixture=fit[0])
-        pilot = fitted.sample(_PILOT)
-        step, bound = _first_step(pilot), float(pilot.log_ratio.logsumexp(0)) - math.log(_PILOT)
-        found.append(_Start(fitted, fit[1] and step > _NEAR, bound))
-        if found[-1].trusted:
-            return found[-1]
-    return max(found, key=lambda start: start.log_bound, default=None)
 
 
 def weigh(problem: Problem, plan: Plan, bar: tqdm, fraction: float | None) -> Posterior:

@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,7 +14,7 @@ from inference.diagnostics.posterior import Posterior, Values
 from inference.models import static
 from inference.models.filter import Filter, StateSpace
 from inference.models.precision import double_precision, narrowed
-from inference.models.smoothing import Smoother, joined
+from inference.models.smoothing import MOST_PENDING, Smoothed, Smoother, joined
 from inference.models.stepping import Weigher, step_arguments
 from inference.particles.loop import Outcome, Plan, effective_size
 from inference.particles.resampling import systematic
@@ -34,17 +33,24 @@ class _Replay:
 
     space: StateSpace
     plan: Plan
-    weigher: Callable[[int, int], Weigher] = Weigher
-    pooled: bool = False  #: whether its populations count by their evidence, and not equally
+    width: int  #: the numbers in a particle's state
+    tied: static.Draws | None = None  #: one for each population, which then counts by its evidence
 
-    def smooth(self, draws: int) -> tuple[Smoother, Tensor]:
-        """Also each population's share."""
-        smoother = Smoother(self.space.copy(), self.plan, self.weigher, draws)
-        with seeded(0, self.plan.device):
-            evidence = smoother.run().log_evidence.cpu()
-        return smoother, (evidence if self.pooled else evidence.isfinite().double().log()).softmax(
-            0
-        )
+    def smooth(self, draws: int) -> tuple[Smoothed, Tensor]:
+        """Also each population's share. As many go at once as could keep their whole paths."""
+        plan, parts, estimates = self.plan, [], []
+        numbers = plan.particles * self.width * len(self.space.steps)
+        size = max(MOST_PENDING // max(numbers * (2 if draws else 1), 1), 1)
+        with seeded(0, plan.device):
+            for first in range(0, plan.runs, size):
+                own = replace(plan, runs=min(size, plan.runs - first))
+                weigher = Weigher if self.tied is None else self.tied[first : first + size].weigher
+                smoother = Smoother(self.space.copy(), own, weigher, draws)
+                estimates.append(smoother.run().log_evidence.cpu())
+                parts.append(smoother.result)
+        evidence = torch.cat(estimates)
+        shares = evidence.isfinite().double().log() if self.tied is None else evidence
+        return Smoothed.cat(parts), shares.softmax(0)
 
 
 @dataclass(repr=False, eq=False)
@@ -72,7 +78,7 @@ class SequencePosterior(Posterior):
             raise ValueError("a pickled posterior has no model; read smoothed before pickling it")
         return self._moments(*self.replay.smooth(0))
 
-    def _moments(self, smoother: Smoother, shares: Tensor) -> tuple[Values, Values]:
+    def _moments(self, smoother: Smoothed, shares: Tensor) -> tuple[Values, Values]:
         means, sds, kept = {}, {}, shares > 0
         for key, filtered in self.filtered.items():
             mean, variance = torch.stack(smoother.moments[key], 2)[:, kept]
@@ -140,8 +146,7 @@ def infer(
         outcome = (stages := Filter(space.copy(), plan)).run()
         warnings.warn(f"the model runs in float32, as float64 fails: {error}", stacklevel=4)
 
-    width = sum(value[0].numel() for value in stages.state.values())
-    most = min(_MOST_PARTICLES, _MOST_WORK // max(len(steps), 1), _MOST_NUMBERS // max(width, 1))
+    most = min(_MOST_PARTICLES, _MOST_WORK // max(len(steps), 1), _MOST_NUMBERS // stages.width)
     if resample and _ancestors(outcome) < _ENOUGH and (prior := static.prior_draws(space, stages)):
         posterior = _from_passes(space, static.adapt(space, prior, plan, most), plan)
     else:
@@ -168,7 +173,8 @@ def _narrow(posterior: Posterior, own: StateSpace, device: torch.device) -> None
         trial.run()
     dtypes = {str(key): value.dtype for key, value in getattr(trial, "state", {}).items()}
     for key, value in posterior.values.items():
-        value = posterior.values[key] = narrowed(value, dtypes.get(key, torch.get_default_dtype()))
+        dtype = dtypes.get(key, torch.get_default_dtype())
+        value = posterior.values[key] = narrowed(value, posterior.weights, dtype)
         if key in posterior.filtered and value.dtype != torch.float64:
             posterior.filtered[key] = posterior.filtered[key].float()
 
@@ -204,7 +210,7 @@ def _from_filter(space: StateSpace, stages: Filter, outcome: Outcome) -> Sequenc
         filtered=stages.means(alive / alive.sum(1, keepdim=True).double()),
         sequential=True,
         warnings=doubts,
-        replay=_Replay(space, plan),
+        replay=_Replay(space, plan, stages.width),
     )
 
 
@@ -237,5 +243,5 @@ def _from_passes(space: StateSpace, passes: list[static.Pass], plan: Plan) -> Se
         filtered=filtered,
         sequential=True,
         warnings=doubts if size < _ENOUGH / 2 else [],
-        replay=_Replay(space, last.stages.plan, last.draws.weigher, pooled=True),
+        replay=_Replay(space, last.stages.plan, last.stages.width, last.draws),
     )

@@ -5,9 +5,11 @@ the particles, so that both its bias and its variance vanish. Only the steps wit
 """
 
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +21,7 @@ from inference.particles.loop import Plan
 from inference.particles.resampling import systematic
 
 _LAG = 1.6  #: times the cube root of the particles: 16 resamplings at 1,000
+MOST_PENDING = 2**26  #: numbers that are kept for the steps within the lag
 
 
 @dataclass
@@ -26,6 +29,28 @@ class _Step:
     state: dict[str, Tensor]
     records: list[tuple[str, str, Tensor]]  #: a kind, a site and a value for each particle
     parents: Tensor | None = None  #: of the particles that took the next step
+
+
+@dataclass
+class Smoothed:
+    """Each list has an entry for each step."""
+
+    #: By key, the means and variances: ``[2, populations, ...]``.
+    moments: dict[str, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
+    #: By kind and site: ``[populations, draws, ...]``.
+    records: dict[Any, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
+    data: dict[str, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
+
+    @staticmethod
+    def cat(parts: list["Smoothed"]) -> "Smoothed":
+        """All their populations."""
+
+        def join(tables: list[dict[Any, list[Tensor]]], dim: int) -> dict[Any, list[Tensor]]:
+            steps = {key: zip(*(table[key] for table in tables)) for key in tables[0]}
+            return {key: [torch.cat(step, dim) for step in each] for key, each in steps.items()}
+
+        moments, records = [part.moments for part in parts], [part.records for part in parts]
+        return Smoothed(join(moments, 1), join(records, 0), parts[0].data)
 
 
 class Smoother(Filter):
@@ -38,9 +63,7 @@ class Smoother(Filter):
         super().__init__(space, plan, weigher)
         self.draws, self.age, self.ripe = draws, 0.0, 0
         self.pending: list[_Step] = []
-        self.moments: dict[str, list[Tensor]] = defaultdict(list)  #: ``[2, populations, ...]``
-        self.data: dict[str, list[Tensor]] = defaultdict(list)
-        self.records: dict[tuple[str, str], list[Tensor]] = defaultdict(list)
+        self.result = Smoothed()
 
     def resample(self, rows: Tensor) -> None:
         super().resample(rows)
@@ -51,7 +74,15 @@ class Smoother(Filter):
         state = {key: value.clone() for key, value in self.state.items()}  # a step may write in it
         self.pending.append(_Step(state, self._record() if self.draws else []))
         last = not self.unfinished()
-        if last or self.age >= _LAG * self.plan.particles ** (1 / 3):
+        due = last or self.age >= _LAG * self.plan.particles ** (1 / 3)
+        if not due and len(self.pending) * self.plan.total * self.width > MOST_PENDING:
+            due, self.ripe = True, len(self.pending) // 2
+            warnings.warn(
+                f"to bound its memory, smoothing looks only {self.ripe} steps ahead; "
+                "with fewer particles it would look further",
+                stacklevel=1,
+            )
+        if due:
             self._settle(weights.double(), len(self.pending) if last else self.ripe)
             self.ripe, self.age = len(self.pending), 0.0
 
@@ -60,7 +91,7 @@ class Smoother(Filter):
         for name, message in self.weigher.observed.items():
             if is_factor(message):
                 continue
-            self.data[series(name)].append(seen(message, message["value"]).cpu())
+            self.result.data[series(name)].append(seen(message, message["value"]).cpu())
             own = terms[name].shape[1:] if terms[name].ndim > self.weigher.nesting else None
             shape = (count, *(terms[name].shape if own is None else own))
             records.append(("log likelihood", series(name), terms[name].expand(shape)))
@@ -85,9 +116,9 @@ class Smoother(Filter):
                 own = value.double().unflatten(0, shape)
                 mean = weighted_sums(weights, own).view(shape[0], *value.shape[1:])
                 variance = weighted_sums(weights, (own - mean[:, None]).square()).view_as(mean)
-                self.moments[key].append(torch.stack([mean, variance]).cpu())
+                self.result.moments[key].append(torch.stack([mean, variance]).cpu())
             for kind, name, value in step.records:
-                self.records[kind, name].append(value[rows].cpu())
+                self.result.records[kind, name].append(value[rows].cpu())
         del self.pending[:count]
 
 

@@ -39,6 +39,9 @@ class Draws:
     free: Tensor  #: unconstrained
     log_proposal: Tensor
 
+    def __getitem__(self, rows: slice) -> "Draws":
+        return replace(self, free=self.free[rows], log_proposal=self.log_proposal[rows])
+
     def weigher(self, particles: int, nesting: int) -> Weigher:
         return _Tied(particles, nesting, self)
 
