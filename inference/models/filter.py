@@ -23,6 +23,7 @@ from inference.particles.loop import Outcome, Plan, Stages
 from inference.progress import ticking
 from programs.context import default_device
 
+_PROBED = 4  #: steps that show whether the model needs its float32 tensors widened
 _BLOCK = 16  #: resamplings; their variance is read from the particles one or two blocks later
 
 
@@ -35,7 +36,7 @@ class StateSpace:
     steps: list[tuple[Any, ...]]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    precision: Callable[[], AbstractContextManager[Any]]
+    precision: Callable[..., AbstractContextManager[Any]]
     resample: bool  #: without it, a pass is importance sampling
 
     def copy(self) -> "StateSpace":
@@ -99,19 +100,20 @@ class Filter(Stages):
         self.threshold = Stages.threshold if space.resample else 0.0
         self.space, self.plan, self.make = space, plan, partial(weigher, plan.total)
         self.genealogy, self.time = Genealogy(plan), 0
+        self.mixed = False  #: whether the model has float32 tensors of its own
         self.sums: dict[str, list[Tensor]] = {}
         self.totals: list[Tensor] = []
         self.static: set[str] = set()  #: the keys that no step has changed
 
     def reweight(self, log_weights: Tensor) -> Tensor:
-        with self.space.precision():
+        with self.space.precision(self.mixed or self.time < _PROBED) as mode:
             if self.time:
                 self.weigher.clear()
                 self._step()
             else:
                 with_nesting(self._begin, self.make, self.space.model, self.space.guide)
                 self.sums = {key: [] for key in self.state}
-        self.time += 1
+        self.time, self.mixed = self.time + 1, self.mixed or getattr(mode, "needed", False)
         self.bar.update()
         increment = self.weigher.total()
         return log_weights.new_zeros(()) if increment is None else increment.view(self.plan.shape)

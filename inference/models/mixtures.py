@@ -91,11 +91,12 @@ def _from_moments(points: Tensor, shares: Tensor) -> Mixture:
     centres = shares @ points / counts[:, None]
     offsets = (points - centres[:, None]) * (shares / counts[:, None]).sqrt()[..., None]
     covariances = offsets.mT @ offsets
-    # Shrink towards the diagonal, as few points cannot estimate many correlations.
+    # Shrink towards the diagonal, as few points cannot estimate many correlations. It must vanish
+    # quickly with more: a share of 1e-4 spoils the fit to a regression on collinear columns.
     limits = torch.finfo(points.dtype)
     floor = (100 * limits.eps * centres).square() + limits.tiny**0.5
     variances = (covariances.diagonal(dim1=1, dim2=2) + floor).diag_embed()
-    shrinkage = ((width / counts).square() + 100 * limits.eps).clamp(max=1.0)
+    shrinkage = ((-counts / (2 * width)).exp() + 100 * limits.eps).clamp(max=1.0)
     roots, failed = torch.linalg.cholesky_ex(covariances.lerp(variances, shrinkage[:, None, None]))
     roots = roots.where(failed[:, None, None] == 0, variances.sqrt())
     return Mixture.around(counts / counts.sum(), centres, roots)

@@ -5,7 +5,7 @@ two minutes. Results go back to the model's own type wherever that type can hold
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -25,28 +25,30 @@ _UNTOUCHED = {getattr(Tensor, name) for name in _METHODS}
 _UNTOUCHED |= {getattr(Tensor, name).__get__ for name in _PROPERTIES}
 
 
-def _widened(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.double() if value.dtype is torch.float32 else value
-    if type(value) in (list, tuple):
-        return type(value)([_widened(each) for each in value])
-    return torch.float64 if value is torch.float32 else value
-
-
 class _Widen(TorchFunctionMode):
     """Torch refuses a product of matrices of two types, and gives float32 for some other pairs."""
+
+    needed = False  #: whether it has met float32
+
+    def widened(self, value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)([self.widened(each) for each in value])
+        if (value.dtype if isinstance(value, Tensor) else value) is not torch.float32:
+            return value
+        self.needed = True
+        return value.double() if isinstance(value, Tensor) else torch.float64
 
     def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if fn in _UNTOUCHED:
             return fn(*args, **(kwargs or {}))
         if fn is Tensor.float:
-            return args[0].to(torch.float64, copy=True)
-        wide = [_widened(each) for each in args]
+            return args[0].to(self.widened(torch.float32), copy=True)
+        wide = [self.widened(each) for each in args]
         if args and wide[0] is not args[0] and _writes(fn):
             return fn(*args, **(kwargs or {}))
         if not kwargs:
             return fn(*wide)
-        return fn(*wide, **{k: v if k == "out" else _widened(v) for k, v in kwargs.items()})
+        return fn(*wide, **{k: v if k == "out" else self.widened(v) for k, v in kwargs.items()})
 
 
 def _writes(fn: Any) -> bool:
@@ -56,13 +58,14 @@ def _writes(fn: Any) -> bool:
 
 
 @contextmanager
-def double_precision() -> Iterator[None]:
-    """New tensors are float64, and each operation takes float32 ones as float64."""
+def double_precision(widen: bool = True) -> Iterator[_Widen | None]:
+    """New tensors are float64. With ``widen``, which doubles the cost of a small operation, each
+    takes float32 ones as float64."""
     before = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)
     try:
-        with _Widen():
-            yield
+        with _Widen() if widen else nullcontext() as mode:
+            yield mode
     finally:
         torch.set_default_dtype(before)
 

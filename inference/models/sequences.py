@@ -135,10 +135,9 @@ def infer(
     """With ``grows``, the filter is run again with as many particles as it proves to need."""
     with double_precision():
         steps = list(step_arguments(observations, plan.device))
-    given = StateSpace(model, guide, steps, *call, double_precision, resample)
+    given = StateSpace(model, guide, _cast(steps, torch.float64), *call, double_precision, resample)
     space = given.copy()
-    narrow = [tuple(_in_default_type(part) for part in step) for step in steps]
-    own = replace(space, steps=narrow, precision=nullcontext)
+    own = replace(space, steps=_cast(steps, torch.get_default_dtype()), precision=nullcontext)
     try:
         outcome = (stages := Filter(given, plan)).run()
     except (RuntimeError, TypeError) as error:
@@ -161,9 +160,11 @@ def infer(
     return posterior
 
 
-def _in_default_type(part: Any) -> Any:
-    wide = isinstance(part, Tensor) and part.dtype == torch.float64
-    return part.to(torch.get_default_dtype()) if wide else part
+def _cast(steps: list[tuple[Any, ...]], dtype: torch.dtype) -> list[tuple[Any, ...]]:
+    def cast(part: Any) -> Any:
+        return part.to(dtype) if isinstance(part, Tensor) and part.is_floating_point() else part
+
+    return [tuple(map(cast, step)) for step in steps]
 
 
 def _narrow(posterior: Posterior, own: StateSpace, device: torch.device) -> None:

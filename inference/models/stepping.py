@@ -149,7 +149,8 @@ class Weigher(Messenger):
     def choose(self, name: str, fn: Any) -> Tensor:
         """Each particle's value at a latent site."""
         if type(fn) is dist.Normal:  # torch.normal makes three more passes over the particles
-            value = torch.addcmul(fn.loc, _noise(fn.loc.shape, fn.loc.device), fn.scale)
+            value = _noise(fn.loc)
+            torch.addcmul(fn.loc, value, fn.scale, out=value)
         else:
             value = fn.sample()
         if self.proposing:
@@ -210,10 +211,11 @@ class Weigher(Messenger):
         return f"site {name!r} has zero density"
 
 
-def _noise(shape: torch.Size, device: torch.device) -> Tensor:
-    """Standard normals in float32, which are several times quicker and precise enough."""
+def _noise(like: Tensor) -> Tensor:
+    """Standard normals drawn in float32, which is several times quicker and precise enough."""
     with torch._C.DisableTorchFunction():
-        return torch.randn(shape, dtype=torch.float32, device=device)
+        noise = torch.randn(like.shape, dtype=torch.float32, device=like.device)
+        return noise.to(torch.promote_types(like.dtype, torch.get_default_dtype()))
 
 
 def _trimmed(shape: tuple[int, ...]) -> tuple[int, ...]:

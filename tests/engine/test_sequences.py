@@ -7,7 +7,7 @@ import torch
 import inference
 from benchmarks import convergence_problems as problems
 from inference.models import sequences, static
-from tests.engine.references import RUNS, Hmm, assert_near, run_means
+from tests.engine.references import RUNS, Hmm, Walk, assert_matches, assert_near, kalman, run_means
 
 
 def test_a_long_healthy_filter_has_no_doubt():
@@ -23,6 +23,20 @@ def test_a_level_shift_that_leaves_the_particles_behind_is_doubted(shift, seed):
     problem = problems.walk(problems.Walk(1.0, 0.05, 1.0), 200, np.random.default_rng(seed), shift)
     posterior = inference.smc(problem.model, problem.data, seed=seed)
     assert not posterior.converged or abs(posterior.log_evidence - problem.log_evidence) < 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_float32_matrix_is_taken_as_float64_at_every_step():
+    class Turned(Walk):
+        pull = torch.tensor([[0.9]])
+
+        def step(self, state, y):
+            state["x"] = (state["x"][:, None] @ self.pull)[:, 0] / 0.9
+            super().step(state, y)
+
+    ys = [0.4, -1.3, -2.0, -0.2, 1.9, 2.6, 0.8]
+    means, terms = kalman(ys)
+    assert_matches(inference.smc(Turned(), ys, runs=RUNS, seed=0), terms.sum(), x=means[-1])
 
 
 def test_states_far_from_zero_keep_their_precision():
