@@ -175,7 +175,7 @@ def frequency(amplitude: float, random: Any) -> Problem:
     joint = stats.norm.logpdf(y, amplitude * np.sin(grid[:, None] * times)).sum(1) - math.log(10)
     evidence, _, _ = on_grid(grid, joint)
     near = special.softmax(joint) @ (abs(grid - 3.3) < 0.05)
-    name, sd = f"a frequency at amplitude {amplitude:g}", max((near - near**2) ** 0.5, 0.1)
+    name, sd = f"a frequency at amplitude {amplitude:g}", max(near - near**2, 0.01) ** 0.5
     return Problem(name, model, {"y": y}, evidence, near, sd, lambda s: (s["x"] - 3.3).abs() < 0.05)
 
 

@@ -7,8 +7,9 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from pyro.distributions.torch_distribution import ExpandedDistribution, MaskedDistribution
 from torch import Tensor
-from torch.distributions import Distribution, VonMises, constraints
+from torch.distributions import Distribution, Independent, VonMises, constraints
 
 from renderers.record import Record
 
@@ -18,6 +19,13 @@ def innermost(wrapped: Any, attribute: str) -> Any:
     while hasattr(wrapped, attribute) and not hasattr(wrapped, "transforms"):
         wrapped = getattr(wrapped, attribute)
     return wrapped
+
+
+def unwrapped(fn: Any) -> Any:
+    """``fn`` without ``to_event``, ``mask`` and ``expand``. Other wrappers change its density."""
+    while isinstance(fn, Independent | MaskedDistribution | ExpandedDistribution):
+        fn = fn.base_dist
+    return fn
 
 
 def elementwise_support(fn: Distribution) -> Any:

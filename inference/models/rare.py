@@ -13,7 +13,7 @@ from torch import Tensor
 from programs.context import seeded
 from programs.densities import log_density
 from programs.sampling import draw
-from programs.sites import elementwise_support, innermost
+from programs.sites import elementwise_support, unwrapped
 from programs.vectorized import Vectorized
 
 _SHARE = 0.1  #: of the mixture that is uniform
@@ -26,7 +26,7 @@ _INTEGERS = _LABELS | dist.Binomial | dist.Poisson | dist.Geometric | dist.Negat
 
 def _table(fn: Any) -> Tensor:
     """``[*elements, values]``: the log probability of 0, 1, 2 and so on."""
-    base = innermost(fn, "base_dist")
+    base = unwrapped(fn)
     count = len(base.enumerate_support(False)) if isinstance(base, _LABELS) else _COUNTS
     values = torch.arange(count, device=base.mean.device).view(-1, *[1] * len(fn.shape()))
     values = values.to(base.mean.dtype).expand(count, *fn.shape())
@@ -39,7 +39,7 @@ class Defensive(dist.TorchDistribution):
     arg_constraints: dict[str, Any] = {}  # noqa: RUF012
 
     def __init__(self, fn: Any) -> None:
-        self.fn, self.base = fn, innermost(fn, "base_dist")
+        self.fn, self.base = fn, unwrapped(fn)
         possible = _table(fn) > -torch.inf
         self.uniform = possible / possible.sum(-1, keepdim=True)
         super().__init__(fn.batch_shape, fn.event_shape, validate_args=False)
@@ -70,7 +70,7 @@ def rare_sites(program: Vectorized) -> list[str]:
     names = [
         site.name
         for site in program.layout
-        if isinstance(innermost(site.fn, "base_dist"), _INTEGERS)
+        if isinstance(unwrapped(site.fn), _INTEGERS)
         and not getattr(elementwise_support(site.fn), "lower_bound", 0)
     ]
 
@@ -80,7 +80,7 @@ def rare_sites(program: Vectorized) -> list[str]:
         table = _table(message["fn"]).exp()
         # A count's far tail is always rare, and is reached by steps.
         rare = (table > 0) & (table < _RARE)
-        rare = rare if isinstance(innermost(message["fn"], "base_dist"), _LABELS) else rare[..., :2]
+        rare = rare if isinstance(unwrapped(message["fn"]), _LABELS) else rare[..., :2]
         return rare.any() & (table.sum(-1) > 0.5).all()
 
     if not names:

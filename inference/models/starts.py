@@ -21,6 +21,7 @@ KEEP = 0.6  #: of the ESS, at each stage
 #: A start is near the posterior if its first step in b is this long. From a fitted start that is
 #: not, the path must widen, which the ESS does not see: a Gaussian process lost 0.6 nats so.
 _NEAR = 0.25
+_SEARCHED = 4000  #: the prior's draws, at least, among which modes are sought
 _TRIAL = 512  #: draws that try a start
 _PILOT = 2000  #: particles, whose covariance is of no use beyond about 120 dimensions
 _STRETCH = 3.0  #: of the prior's draws, to look in its tails
@@ -65,8 +66,10 @@ def fitted_start(
     if _first_step(draws.log_ratio) > _NEAR and not matters:
         return None
     for each in coordinates:
-        own = Particles.cat([draws, far]) if each is target else each.sample(len(draws))
-        if fit := laplace.fit(each, own):
+        own = [draws, far] if each is target else []
+        if (lacking := _SEARCHED - sum(map(len, own))) > 0:
+            own.append(each.sample(lacking))
+        if fit := laplace.fit(each, Particles.cat(own)):
             found.append(Start.tried(each, *fit))
             if found[-1].trusted:
                 return found[-1]

@@ -22,11 +22,12 @@ from inference.models.guided import PRIOR
 from inference.models.rare import Defensive
 from programs.densities import log_density
 from programs.sampling import draw
-from programs.sites import Site, elementwise_support, innermost
+from programs.sites import Site, elementwise_support, unwrapped
 from programs.vectorized import Vectorized
 
-_LOCATION_SCALE = dist.Normal | dist.StudentT | dist.Cauchy | dist.Laplace | dist.LogNormal
-_SCALE = dist.HalfNormal | dist.HalfCauchy
+# These are matched exactly, since a subclass may have another density.
+_LOCATION_SCALE = dist.Normal, dist.StudentT, dist.Cauchy, dist.Laplace, dist.LogNormal
+_SCALE = dist.HalfNormal, dist.HalfCauchy
 
 
 class Free(dist.TorchDistribution):
@@ -38,7 +39,7 @@ class Free(dist.TorchDistribution):
     arg_constraints: dict[str, Any] = {}  # noqa: RUF012
 
     def __init__(self, fn: Any, standard: bool = False) -> None:
-        self.fn, self.base, self.standard = fn, innermost(fn, "base_dist"), standard
+        self.fn, self.base, self.standard = fn, unwrapped(fn), standard
         circular = isinstance(self.base, dist.VonMises)
         self.bijection = biject_to(
             constraints.interval(-math.pi, math.pi) if circular else fn.support
@@ -48,10 +49,10 @@ class Free(dist.TorchDistribution):
 
     @staticmethod
     def of(fn: Any, standard: bool = False) -> "Free":
-        base = innermost(fn, "base_dist")
-        if isinstance(base, dist.Gamma | dist.InverseGamma):
+        kind = type(unwrapped(fn))
+        if kind in (dist.Gamma, dist.InverseGamma, dist.Chi2):
             return _LogGamma(fn)
-        return _Sticks(fn) if isinstance(base, dist.Beta | dist.Dirichlet) else Free(fn, standard)
+        return _Sticks(fn) if kind in (dist.Beta, dist.Dirichlet) else Free(fn, standard)
 
     @property
     def support(self) -> Any:
@@ -60,7 +61,7 @@ class Free(dist.TorchDistribution):
     @property
     def scaling(self) -> transforms.AffineTransform:
         """From the non-centred coordinates to the centred ones."""
-        family = _family(self.fn)
+        family = self.base
         if isinstance(family, _SCALE):
             return transforms.AffineTransform(family.scale.log(), 1.0)
         return transforms.AffineTransform(family.loc, family.scale)
@@ -74,13 +75,25 @@ class Free(dist.TorchDistribution):
 
     def log_prob(self, free: Tensor) -> Tensor:
         leading = free.ndim - self.event_dim
-        centred = self.scaling(free) if self.standard else free
-        value = self.bijection(centred)
-        terms = log_density(self.fn, value, masked=False)[0]
-        terms = terms + _summed(self.bijection.log_abs_det_jacobian(centred, value), leading)
         if self.standard:
-            terms = terms + _summed(self.scaling.log_abs_det_jacobian(free, centred), leading)
-        return terms
+            return _summed(_standard_log_prob(self.base, free), leading)
+        value = self.bijection(free)
+        terms = log_density(self.fn, value, masked=False)[0]
+        return terms + _summed(self.bijection.log_abs_det_jacobian(free, value), leading)
+
+
+def _standard_log_prob(family: Any, free: Tensor) -> Tensor:
+    """Not by way of the centred value: a tiny scale rounds that to the location, where the density
+    is at its peak whatever ``free`` is, and particles would then run down a funnel's neck."""
+    zero, one = free.new_zeros(()), free.new_ones(())
+    if isinstance(family, _SCALE):
+        terms = type(family)(one).log_prob(free.exp()) + free
+    elif isinstance(family, dist.StudentT):
+        terms = dist.StudentT(family.df, zero, one).log_prob(free)
+    else:
+        kind = dist.Normal if isinstance(family, dist.LogNormal) else type(family)
+        terms = log_density(kind(zero, one), free)[0]
+    return terms.where(family.scale > 0, torch.nan)
 
 
 class _LogGamma(Free):
@@ -147,13 +160,6 @@ def _summed(terms: Tensor, leading: int) -> Tensor:
     return terms.flatten(leading).sum(-1) if terms.ndim > leading else terms
 
 
-def _family(fn: Any) -> Any:
-    """``fn`` without ``to_event``, ``mask`` and ``expand``."""
-    while not isinstance(fn, _LOCATION_SCALE | _SCALE) and innermost(fn, "base_dist") is not fn:
-        fn = fn.base_dist
-    return fn
-
-
 def has_bijection(fn: Any) -> bool:
     if constraints.is_dependent(fn.support) or fn.support.is_discrete:
         return False
@@ -204,7 +210,7 @@ class Space:
             site.name
             for site in continuous
             if site.name not in model.roots
-            and isinstance(_family(site.fn), _LOCATION_SCALE | _SCALE)
+            and type(unwrapped(site.fn)) in (*_LOCATION_SCALE, *_SCALE)
         }
         self.standard = set() if centred else self.dependent
         self.mapped = {site.name for site in continuous if _is_bounded(site)} | self.dependent

@@ -1,6 +1,7 @@
 """Plain models on which a sampler can be wrong in silence."""
 
 import math
+from functools import partial
 
 import numpy as np
 import pyro
@@ -15,6 +16,7 @@ import inference
 from benchmarks import convergence_problems as problems
 from inference import progress
 from inference.models import mixtures, rare
+from inference.models.unconstrained import Free
 from tests.engine.references import (
     PAIR_EVIDENCE,
     RUNS,
@@ -67,6 +69,43 @@ def test_a_rare_value_that_kept_its_boost_would_be_noticed(monkeypatch):
     monkeypatch.setattr(rare.Defensive, "correction", lambda self, value: 0 * value)
     with pytest.raises(AssertionError, match="off by"):
         assert_solved(UPSTREAM)
+
+
+@pytest.mark.parametrize(
+    "family",
+    [dist.Normal, dist.LogNormal, dist.Cauchy, dist.Laplace, partial(dist.StudentT, 3.0)]
+    + [lambda _, scale, half=half: half(scale) for half in (dist.HalfNormal, dist.HalfCauchy)],
+)
+def test_a_non_centred_density_is_the_centred_one_at_any_scale(family):
+    def site(scale, standard):
+        return Free.of(family(torch.tensor(1.0), scale).expand([2]).to_event(1), standard)
+
+    free, scale = torch.tensor([-0.7, 1.3]), torch.tensor(2.0)
+    scaling = site(scale, True).scaling
+    jacobian = scaling.log_abs_det_jacobian(free, free).sum()
+    expected = site(scale, False).log_prob(scaling(free)) + jacobian
+    for each in (scale, torch.tensor(1e-20)):
+        torch.testing.assert_close(site(each, True).log_prob(free), expected)
+
+
+def test_a_distribution_that_wraps_a_gamma_keeps_its_own_density():
+    class Doubled(dist.TorchDistribution):
+        support, arg_constraints = dist.constraints.positive, {}  # noqa: RUF012
+
+        def __init__(self):
+            self.base_dist = dist.Gamma(3.0, 2.0)
+            super().__init__()
+
+        def sample(self, sample_shape=()):
+            return 2 * self.base_dist.sample(sample_shape)
+
+        def log_prob(self, value):
+            return self.base_dist.log_prob(value / 2) - math.log(2)
+
+    def model():
+        pyro.sample("y", dist.Poisson(pyro.sample("x", Doubled())))
+
+    assert_matches(inference.smc(model, {"y": 0}, runs=RUNS, seed=0), math.log(1 / 8), x=1.5)
 
 
 def test_a_float32_network_runs_in_float64_and_is_left_as_it_was():
