@@ -90,7 +90,7 @@ def test_a_non_centred_density_is_the_centred_one_at_any_scale(family):
 
 def test_a_distribution_that_wraps_a_gamma_keeps_its_own_density():
     class Doubled(dist.TorchDistribution):
-        support, arg_constraints = dist.constraints.positive, {}  # noqa: RUF012
+        support, arg_constraints = dist.constraints.positive, {}
 
         def __init__(self):
             self.base_dist = dist.Gamma(3.0, 2.0)
