@@ -30,7 +30,8 @@ def main():
     pyro.set_rng_seed(0)
     data = {"y": 2 * X - 1 + 0.1 * torch.randn(len(X))}
 
-    healthy, collapsed = inference.smc(line, data), inference.importance(line, data)
+    healthy = inference.smc(line, data, guide="prior")  # a fitted start would need two stages
+    collapsed = inference.importance(line, data)
     for name, posterior in (("healthy", healthy), ("collapsed", collapsed)):
         print(posterior, posterior.diagnostics, sep="\n", end="\n\n")
         posterior.plot_stages(options.out / f"stages_{name}.png")
