@@ -35,5 +35,5 @@ $(VENV)/.installed: setup.cfg constraints.txt | $(BIN)/python
 	touch $@
 
 $(VENV)/.installed-dev: setup.cfg constraints.txt | $(BIN)/python
-	$(INSTALL) --editable '.[video,worlds,examples,dev]'
+	$(INSTALL) --editable '.[video,worlds,examples,gpu,dev]'
 	touch $(VENV)/.installed $@

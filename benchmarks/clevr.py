@@ -111,7 +111,6 @@ def main():
     else:
         images, truths = simulated(options.simulated, options.seed)
     images, truths, kept = images[: options.first], truths[: options.first], {}
-    programs.clevr.prior(torch.device("cpu")).log_normalisers  # noqa: B018  (worked out once)
     for method in options.methods:
         for particles in options.particles:
             name = f"{method}, {particles or 'default'} particles"

@@ -1,13 +1,13 @@
-"""How well the example programs do, with the guides that the examples saved.
+"""How well the example programs do.
 
-    python examples/stars.py --out out
-    python -m benchmarks.scene_examples stars --guides out
+    python -m benchmarks.scene_examples stars --scenes 500
 
 `figures` also needs --data, a folder of images whose names start with their count.
 """
 
 import argparse
 import time
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
@@ -17,15 +17,17 @@ from scipy.optimize import linear_sum_assignment
 
 import inference
 import programs
-from guides.guide import load
 
 WITHIN = 1.5  # pixels between a star and its detection
 
 
 def infer(scene, images, guide):
+    inference.smc(scene, images[0], guide=guide, particles=2)
     start = time.process_time()
     posteriors = inference.smc(scene, images, guide=guide, seed=0)
-    print(f"{(time.process_time() - start) / len(images):.1f} CPU s an image")
+    for each in posteriors:
+        each.best()
+    print(f"{(time.process_time() - start) / len(images):.2f} CPU s an image")
     print(f"converged: {sum(each.converged for each in posteriors)} of {len(images)}")
     return posteriors
 
@@ -121,34 +123,12 @@ def stars(scene, guide, options):
     print(f"90% intervals hold the flux in {np.mean(np.abs(scores) < 1.645):.1%} of {len(scores)}")
 
 
-def garden(scene, guide, options):
-    """In noise that leaves doubt: how often the guide's draws are ones that the prior forbids."""
-    prior, network = scene.prior(torch.device("cpu")), load(guide)
-    with torch.no_grad():
-        torch.manual_seed(0)
-        slots = network(
-            torch.stack(scene.simulate(100, noise=1.5, seed=options.seed).images), scene.max_objects
-        )
-        likely = slots.presence > 0.1
-        values = network.heads.draw(slots.features[likely].expand(50, -1, -1))
-    apart = torch.stack(
-        [values[torch.randperm(50), :, column] for column in range(values.shape[2])], 2
-    )
-    for name, draws in (("the guide", values), ("its marginals alone", apart)):
-        objects = network.objects(
-            prior,
-            draws.flatten(0, 1),
-            slots.anchors[likely].repeat(50, 1),
-            draws.flatten(0, 1)[:, :0],
-        )
-        sites = prior.each.layout.unpack(objects)
-        wrong = ((sites.kind == 0) & (sites.colour == 2)) | (
-            (sites.kind == 1) & (sites.colour == 0)
-        )
-        outside = (sites.position - 48).abs().amax(1) > 48 - sites.size
-        print(f"{name}: {wrong.float().mean():.2%} impossible colours", end=", ")
-        print(f"{outside.float().mean():.2%} off the edge")
-    counted(scene, guide, options, 0.5)
+def readme(scene, guide, options):
+    """The coins of the README, whose noise is fixed."""
+    text = (Path(__file__).parents[1] / "README.md").read_text()
+    block = next(part for part in text.split("```python") if "def coin()" in part)
+    exec(block.split("image = ")[0], names := {})
+    counted(names["coins"], None, options, None)
 
 
 def counted(scene, guide, options, noise=0.1):
@@ -164,7 +144,8 @@ def main():
         "figures": figures,
         "coins": coins,
         "stars": stars,
-        "garden": garden,
+        "garden": partial(counted, noise=0.5),
+        "readme": readme,
         "rods": counted,
     }
     parser = argparse.ArgumentParser(
@@ -177,7 +158,8 @@ def main():
     parser.add_argument("--seed", type=int, default=2027, help="of the simulations")
     options = parser.parse_args()
     torch.set_num_threads(1)
-    scene = getattr(import_module(f"examples.{options.example}"), options.example)
+    name = options.example.replace("readme", "coins")
+    scene = getattr(import_module(f"examples.{name}"), name)
     guide = options.guides and options.guides / f"{options.example}.safetensors"
     studies[options.example](scene, guide, options)
 

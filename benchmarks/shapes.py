@@ -23,7 +23,9 @@ import programs
 from benchmarks import shapes_peers as peers
 from benchmarks.shapes_data import HALF, INKS, jpeg, load, noisy, simulate
 from inference.scenes.observations import observe
-from inference.scenes.stamp_scoring import make_scorer
+from inference.scenes.program import Program
+from inference.scenes.scoring import Scorer
+from inference.scenes.target import Target
 from programs.batch import Scenes
 from programs.flat_shapes import build
 from unrender.scoring import wholly_right
@@ -83,6 +85,10 @@ def posteriors(options):
         return run
 
     systems = {"smc, 2 × 100": ours(scene), "smc, noise inferred": ours(programs.shapes)}
+    systems["smc, no evidence"] = lambda pixels, seed: (
+        0.0,
+        inference.smc(scene, pixels, seed=seed, device=options.device).best(),
+    )
     systems["Pyro Importance, 100"] = lambda pixels, seed: (
         float(peers.pyro_importance(pixels, 5, SIGMA, 100)),
         [],
@@ -111,7 +117,7 @@ def posteriors(options):
 
 
 def scoring(options, count=1000, objects=5):
-    """Distinct scenes from the prior, with whatever overlap they have. Tables are made afresh."""
+    """Distinct scenes from the prior, with whatever overlap they have."""
     rng, scene = np.random.default_rng(options.seed), build(objects, programs.Gaussian(SIGMA))
     pixels, device = torch.from_numpy(rng.random((3, 128, 128), "f4")), torch.device(options.device)
     shape, size, colour = (rng.integers(0, n, (count, objects)) for n in (2, len(HALF), len(INKS)))
@@ -123,11 +129,8 @@ def scoring(options, count=1000, objects=5):
         Scenes(values, depth > 0, depth, values[:, 0, :0], image),
         observe(scene, pixels),
     )
-    systems = {
-        "unrender": lambda: (
-            make_scorer(scene, [observation], device).score(scenes, image).cpu().numpy()
-        )
-    }
+    target = Target(scene, Program.of(scene), observation, {}, np.zeros(1, np.int64))
+    systems = {"unrender": lambda: Scorer([target], device).score(scenes, image).cpu().numpy()}
     if find_spec("jax"):
         import jax
 

@@ -47,9 +47,6 @@ if __name__ == "__main__":
     from unrender.figures import explain
 
     options = parse(__doc__)
-    steps = 4 if options.quick else None
-    guide = inference.compile(coins, steps=steps, out=options.out / "coins.safetensors")
-    particles = 4 if options.quick else 100
-    posterior = inference.smc(coins, skimage.data.coins(), guide=guide, particles=particles, seed=0)
+    posterior = inference.smc(coins, skimage.data.coins(), seed=0)
     print(posterior)
     explain(posterior, options.out / "coins.png")

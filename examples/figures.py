@@ -35,11 +35,9 @@ if __name__ == "__main__":
     from unrender.figures import explain
 
     options = parse(__doc__, images="a folder of 128×128 PNGs (default: simulations)")
-    steps = 10 if options.quick else None
-    guide = inference.compile(figures, steps=steps, out=options.out / "figures.safetensors")
     images = sorted(options.images.glob("*.png")) if options.images else []
     images = images or figures.simulate(1 if options.quick else 4, seed=4, noise=0.05).images
-    posteriors = inference.smc(figures, images, guide=guide, particles=10 if options.quick else 100)
+    posteriors = inference.smc(figures, images, seed=0)
     print("objects in each image:", [len(posterior.best()) for posterior in posteriors])
 
     # The paper's program has no triangles, and says so.

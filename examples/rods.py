@@ -40,11 +40,8 @@ if __name__ == "__main__":
     from unrender.figures import explain
 
     options = parse(__doc__)
-    steps = 4 if options.quick else None
-    guide = inference.compile(rods, steps=steps, out=options.out / "rods.safetensors")
     truth = rods.simulate(1 if options.quick else 3, seed=0, noise=0.1)
-    particles = 10 if options.quick else 100
-    posteriors = inference.smc(rods, truth.images, guide=guide, particles=particles, seed=0)
+    posteriors = inference.smc(rods, truth.images, seed=0)
     print("found:", [len(posterior.best()) for posterior in posteriors])
     print("truth:", [len(objects) for objects in truth.objects])
     explain(posteriors, options.out / "rods.png")

@@ -38,12 +38,8 @@ if __name__ == "__main__":
     from unrender.figures import explain
 
     options = parse(__doc__)
-    steps = 4 if options.quick else None
-    guide = inference.compile(stars, steps=steps, out=options.out / "stars.safetensors")
     truth, file = stars.simulate(1, seed=3), options.out / "field.png"
     Image.fromarray(truth.images[0][0].numpy().astype("uint16")).save(file)
-    posterior = inference.smc(
-        stars, file, guide=guide, particles=8 if options.quick else 100, seed=0
-    )
+    posterior = inference.smc(stars, file, seed=0)
     print(posterior, f"\nThere are {len(truth.objects[0])} stars.")
     explain(posterior, options.out / "stars.png")

@@ -4,6 +4,8 @@ In training, the four cells round an object share its one unit of presence, and 
 describe it, so the loss needs no matching. In use, cells that point at the same place are merged.
 """
 
+from itertools import product
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -14,6 +16,8 @@ from guides.heads import Heads
 CELL = 8
 _MERGE_PIXELS = 3.0
 _FAINTEST = 0.005
+#: At each level, twice the last: the side of a part of a frame, and the context round it.
+_PART, _CONTEXT = 192, 32
 
 
 class Cells(Backbone):
@@ -21,13 +25,17 @@ class Cells(Backbone):
     Args:
         width: Features for each cell.
         levels: Coarser grids of context. Each doubles the size of object that a cell can see.
+        placed: Whether a cell knows where it is. If not, a frame may be taken in parts.
     """
 
-    def __init__(self, channels: int, width: int = 64, levels: int = 0) -> None:
+    def __init__(
+        self, channels: int, width: int = 64, levels: int = 0, placed: bool = True
+    ) -> None:
         super().__init__()
         self.features = width
         self.stem = nn.Sequential(Block(channels, width // 2, 4, 4), Block(width // 2, width, 4, 2))
-        self.coordinates = nn.Linear(2, width, bias=False)
+        self.coordinates = nn.Linear(2, width, bias=False) if placed else None
+        self.levels = levels
         self.before, self.after = Block(width, width), Block(width, width)
         self.down = nn.ModuleList(
             nn.Sequential(Block(width, width, 3, 2), Block(width, width), Block(width, width))
@@ -46,7 +54,8 @@ class Cells(Backbone):
             grid = self.stem(images.contiguous(memory_format=torch.channels_last))
             axes = [(torch.arange(n, device=grid.device) + 0.5) * CELL for n in grid.shape[:1:-1]]
             centres = torch.stack(torch.meshgrid(*axes, indexing="xy"), -1)
-            grid = grid + self.coordinates(centres / centres[-1, -1] * 2 - 1).permute(2, 0, 1)
+            if self.coordinates is not None:
+                grid = grid + self.coordinates(centres / centres[-1, -1] * 2 - 1).permute(2, 0, 1)
             pyramid = [grid + self.before(grid)]
             for level in self.down:
                 pyramid.append(level(pyramid[-1]))
@@ -74,6 +83,25 @@ class Cells(Backbone):
         return loss, features.mean((1, 2))
 
     def propose(self, images: Tensor, heads: Heads, location: list[int], most: int) -> Slots:
+        """A large frame is taken in overlapping parts, so the net's memory is fixed."""
+        part, context = _PART << self.levels, _CONTEXT << self.levels
+        if self.coordinates is not None or max(images.shape[2:]) <= part + 2 * context:
+            return self._propose(images, heads, location, most)
+        found, summaries = [], []
+        for y, x in product(*(range(0, side, part) for side in images.shape[2:])):
+            left, top = max(x - context, 0), max(y - context, 0)
+            window = images[..., top : y + part + context, left : x + part + context]
+            slots = self._propose(window, heads, location, most)
+            anchors = slots.anchors + slots.anchors.new_tensor([left, top])
+            inside = anchors - anchors.new_tensor([x, y])
+            presence = slots.presence * ((inside >= 0) & (inside < part)).all(-1)
+            found.append(_likeliest(presence, most, slots.features, anchors, slots.modes))
+            summaries.append(slots.summary)
+        presence, *rest = (torch.cat(each, 1) for each in zip(*found))
+        presence, features, anchors, modes = _likeliest(presence, most, *rest)
+        return Slots(presence, features, anchors, modes, torch.stack(summaries).mean(0))
+
+    def _propose(self, images: Tensor, heads: Heads, location: list[int], most: int) -> Slots:
         features, logits, centres = self._grid(images)
         presence = logits.flatten(1).sigmoid()
         count = max(min(int((presence > _FAINTEST).sum(1).max()), 6 * most), 1)
@@ -85,13 +113,12 @@ class Cells(Backbone):
         # Each cell hands its presence to the likeliest one that points at the same place.
         leader = (torch.cdist(pixels, pixels) < _MERGE_PIXELS).byte().argmax(-1)
         merged = torch.zeros_like(presence).scatter_add_(1, leader.gather(1, leader), presence)
-        count = max(min(int((merged > _FAINTEST).sum(1).max()), 2 * most), 1)
-        presence, kept = merged.topk(count)
-        summary = features.mean((1, 2))
-        return Slots(
-            presence.clamp(max=1),
-            chosen[rows, kept],
-            anchors[rows, kept],
-            modes[rows, kept],
-            summary,
-        )
+        merged, chosen, anchors, modes = _likeliest(merged, most, chosen, anchors, modes)
+        return Slots(merged.clamp(max=1), chosen, anchors, modes, features.mean((1, 2)))
+
+
+def _likeliest(presence: Tensor, most: int, *others: Tensor) -> list[Tensor]:
+    """The slots that may hold one of ``most`` objects: their presence, and their other values."""
+    presence, kept = presence.topk(max(min(int((presence > _FAINTEST).sum(1).max()), 2 * most), 1))
+    rows = torch.arange(len(presence), device=presence.device)[:, None]
+    return [presence, *(each[rows, kept] for each in others)]

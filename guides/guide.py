@@ -52,11 +52,15 @@ class Guide(nn.Module):
         """An untrained guide."""
         if backbone not in BACKBONES:
             raise ValueError(f"backbone must be one of {list(BACKBONES)}, not {backbone!r}")
-        prior = scene.prior(_CPU)
+        crop = scene.crop()
+        prior = crop.prior(_CPU)
         with seeded(0, _CPU):
-            frames = scene.render(prior.sample(16, scene.ladder()))
+            frames = crop.render(prior.sample(16, scene.ladder()))
         if backbone == "cells":
-            settings = {"levels": _levels(scene, prior)} | settings
+            settings = {"levels": _levels(crop, prior)} | settings
+            settings |= {"placed": False} if scene.sizeless else {}
+        elif scene.sizeless or scene.max_objects is None:
+            raise ValueError(f'{backbone!r} needs a scene with a size and max_objects; use "cells"')
         else:
             settings = {"slots": scene.max_objects + 1} | settings
         middle = float(frames.median())
@@ -76,6 +80,8 @@ class Guide(nn.Module):
     def check(self, scene: Scene) -> None:
         """Refuse a scene with other sites or another image size."""
         mine, theirs = self.config["signature"], signature(scene)
+        if mine["image"][1] is None:  # it serves any size
+            theirs["image"][1:] = None, None
         if mine != theirs or self.location != scene.prior(_CPU).location:
             raise ValueError(
                 f"this guide was compiled for the program {self.config['program']!r} "
@@ -154,7 +160,8 @@ def _brief(signature: dict[str, Any]) -> str:
     sites = [
         name + (f" in {labels}" if labels else "") for name, _, labels, _ in signature["sites"]
     ]
-    return f"{', '.join(sites)}; {width}×{height}×{channels}"
+    frame = f"{width}×{height}" if width else "any size "
+    return f"{', '.join(sites)}; {frame}×{channels}"
 
 
 def _levels(scene: Scene, prior: Prior) -> int:

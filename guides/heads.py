@@ -6,6 +6,7 @@ how sites depend on one another. An object's place in the image comes last, in p
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import numpy
@@ -37,6 +38,10 @@ class Head(ABC):
     @abstractmethod
     def draw(self, parameters: Tensor, greedy: bool) -> Tensor: ...
 
+    @abstractmethod
+    def doubt(self, parameters: Tensor, mode: Tensor) -> Tensor:
+        """A number's sd round its mode, or the chance that a label is not its likeliest."""
+
 
 class Categorical(Head):
     """For labels, Bernoulli sites and small ranges of integers."""
@@ -56,6 +61,9 @@ class Categorical(Head):
     def draw(self, parameters: Tensor, greedy: bool) -> Tensor:
         noise = 0 if greedy else torch.empty_like(parameters).exponential_().log()
         return (parameters - noise).argmax(-1).float() + self.first
+
+    def doubt(self, parameters: Tensor, mode: Tensor) -> Tensor:
+        return 1 - parameters.softmax(-1).amax(-1)
 
 
 class Logistic(Head):
@@ -113,6 +121,10 @@ class Logistic(Head):
         value = location * self.spread + self.centre
         return value.exp() if self.log else value.round() if self.whole else value
 
+    def doubt(self, parameters: Tensor, mode: Tensor) -> Tensor:
+        sd = self._unpack(parameters)[1] * (self.spread * math.pi / math.sqrt(3))
+        return sd * mode if self.log else sd
+
 
 class Circular(Head):
     """A von Mises distribution, for angles."""
@@ -136,6 +148,9 @@ class Circular(Head):
         if not greedy:
             angle = VonMises(angle, parameters.norm(dim=-1) + 1e-4, validate_args=False).sample()
         return (angle * (self.period / math.tau) - self.start) % self.period + self.start
+
+    def doubt(self, parameters: Tensor, mode: Tensor) -> Tensor:
+        return (parameters.norm(dim=-1) + 0.3).rsqrt() * (self.period / math.tau)
 
 
 _KINDS: dict[str, Any] = {"categorical": Categorical, "logistic": Logistic, "circular": Circular}
@@ -200,27 +215,37 @@ class Heads(nn.Module):
             for layer in (*self.outputs, *self.inputs):
                 layer.weight.mul_(0.2)
 
-    def _walk(self, features: Tensor, values: Tensor | None, greedy: bool) -> tuple[Tensor, Tensor]:
+    def _walk(self, features: Tensor, choose: Callable[[Head, Tensor, int], Tensor]) -> None:
+        """Give each head's parameters and column to ``choose``, which returns that column's
+        value."""
         hidden = self.start(features)
-        drawn = hidden.new_empty(*hidden.shape[:-1], len(self.heads))
-        log_prob = hidden.new_zeros(())
         for index, (head, column) in enumerate(zip(self.heads, self.columns)):
-            parameters = self.outputs[index](hidden.relu())
-            if values is None:
-                value = drawn[..., column] = head.draw(parameters, greedy)
-            else:
-                value = values[..., column]
-                shape = numpy.broadcast_shapes(value.shape, parameters.shape[:-1])
-                log_prob = log_prob + head.log_prob(
-                    parameters.expand(*shape, -1), value.expand(shape)
-                )
+            value = choose(head, self.outputs[index](hidden.relu()), column)
             if index < len(self.inputs):
                 hidden = hidden + self.inputs[index](head.encode(value))
-        return drawn, log_prob
 
     def log_prob(self, features: Tensor, values: Tensor) -> Tensor:
-        return self._walk(features, values.float(), False)[1]
+        terms = []
 
-    def draw(self, features: Tensor, greedy: bool = False) -> Tensor:
-        """A sample, or with ``greedy`` each column's most likely value in turn."""
-        return self._walk(features, None, greedy)[0]
+        def score(head: Head, parameters: Tensor, column: int) -> Tensor:
+            value = values[..., column].float()
+            shape = numpy.broadcast_shapes(value.shape, parameters.shape[:-1])
+            terms.append(head.log_prob(parameters.expand(*shape, -1), value.expand(shape)))
+            return value
+
+        self._walk(features, score)
+        return sum(terms[1:], terms[0])
+
+    def draw(self, features: Tensor, greedy: bool = False, doubts: Tensor | None = None) -> Tensor:
+        """A sample, or with ``greedy`` each column's most likely value in turn. ``doubts`` is
+        filled with each head's :meth:`Head.doubt` there."""
+        drawn = features.new_empty(*features.shape[:-1], len(self.heads))
+
+        def choose(head: Head, parameters: Tensor, column: int) -> Tensor:
+            value = drawn[..., column] = head.draw(parameters, greedy)
+            if doubts is not None:
+                doubts[..., column] = head.doubt(parameters, value)
+            return value
+
+        self._walk(features, choose)
+        return drawn

@@ -9,6 +9,7 @@ A Pyro model           ``{"site": value}``, or its own obs=    From the prior or
 =====================  ======================================  ==================================
 """
 
+import os
 import warnings
 from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
@@ -27,7 +28,7 @@ from inference.particles.resampling import SCHEMES
 from inference.particles.tempering import checked_schedule
 from inference.progress import ticking
 from programs.context import Device, default_device, resolve_device, seeded
-from programs.scene import Scene
+from programs.scene import Scene, unwrap
 
 PARTICLES = 1000
 MAX_PARTICLES = 20_000_000  #: over all runs
@@ -138,11 +139,36 @@ def score_resample(
 
     The other arguments are those of :func:`smc`.
     """
-    if not isinstance(program, Scene):
+    if not unwrap(program):
         raise ValueError("score_resample takes a programs.Scene; use inference.smc for any other")
     options = {} if align is None else {"align": align}
     common = guide, particles, runs, seed, device, mask, args, kwargs
     return _infer("score_resample", program, observation, *common, resampling, options)
+
+
+def fit(
+    scene: Scene,
+    images: Any,
+    *,
+    seed: int | None = None,
+    mask: Any = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+) -> Scene:
+    """A new scene, whose ``params`` best explain the images, with their standard ``errors``.
+
+    Args:
+        images: One image, a stack, or a sequence of images. It reads up to 16 of them, and fits
+            about 600 objects or a megapixel.
+        mask: True where there is data; or a list, with a mask for each image.
+        checkpoint: A file in which progress is kept, and from which the same call resumes.
+    """
+    from inference.learning import fitting  # this imports numba
+
+    if not isinstance(scene, Scene):
+        raise ValueError("fit takes a programs.Scene; use inference.svi for any other program")
+    if seed is not None:
+        seed = whole_number("seed", seed, 0, 2**64 - 1)
+    return fitting.fit(scene, images, seed, mask, checkpoint)
 
 
 def exact(
@@ -162,7 +188,7 @@ def exact(
     from inference.enumeration import chains, elimination  # these set funsor's backend
 
     args, kwargs = checked_call(program, args, kwargs)
-    if isinstance(program, Scene):
+    if unwrap(program):
         raise ValueError("a Scene cannot be summed out exactly; use inference.smc")
     where = resolve_device(device)
     args, kwargs = moved(args, kwargs, where)
@@ -202,7 +228,7 @@ def checked_call(
         raise ValueError(f"args must be a tuple, as in args=(x,), not {type(args).__name__}")
     if not isinstance(kwargs, Mapping | None):
         raise ValueError(f"kwargs must be a dict, not {type(kwargs).__name__}")
-    if isinstance(program, Scene) and (args or kwargs):
+    if unwrap(program) and (args or kwargs):
         raise ValueError("a Scene takes no args or kwargs")
     return tuple(args), dict(kwargs or {})
 
@@ -243,12 +269,12 @@ def _infer(
     if not isinstance(resampling, str) or resampling not in SCHEMES:
         raise ValueError(f"resampling must be one of {list(SCHEMES)}, not {resampling!r}")
     sequential, where = is_sequential(program), resolve_device(device)
-    usual_runs = 2 if sequential or isinstance(program, Scene) else 4
+    usual_runs = 2 if sequential or unwrap(program) else 4
     plan = Plan(particles or PARTICLES, runs or usual_runs, where, resampling)
     if plan.total > MAX_PARTICLES:
         raise ValueError(f"particles × runs is {plan.total:,}; the most is {MAX_PARTICLES:,}")
 
-    if isinstance(program, Scene):
+    if unwrap(program):
         from inference.scenes.entry import infer
 
         settings = {"guide": guide, "particles": particles, "runs": runs, "seed": seed}

@@ -1,15 +1,33 @@
-"""Generative models in Pyro. ``shapes`` and ``clevr`` are built when they are first used."""
+"""Generative models in Pyro. The shipped scenes are built when they are first used."""
 
 from importlib import import_module
 
-from programs.distributions import Angle, Choice
-from programs.likelihoods import Cauchy, Gaussian, Poisson
+from programs.camera import Camera
+from programs.distributions import Angle, Anywhere, Choice, LogLogistic
+from programs.likelihoods import Cauchy, Gaussian, Poisson, Textured
 from programs.scene import Scene
 from programs.vectorized import ProgramError
 
-__all__ = ["Angle", "Cauchy", "Choice", "Gaussian", "Poisson", "ProgramError", "Scene"]
+__all__ = [
+    "Angle",
+    "Anywhere",
+    "Camera",
+    "Cauchy",
+    "Choice",
+    "Gaussian",
+    "LogLogistic",
+    "Poisson",
+    "ProgramError",
+    "Scene",
+    "Textured",
+]
 
-SHIPPED = {"shapes": "programs.flat_shapes", "clevr": "programs.tabletop"}
+SHIPPED = {
+    "shapes": "programs.flat_shapes",
+    "clevr": "programs.tabletop",
+    "spots": "programs.points",
+    "nuclei": "programs.cells",
+}
 
 
 def __getattr__(name: str) -> Scene:

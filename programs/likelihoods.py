@@ -5,18 +5,19 @@ apart, from the rounding error of the image's depth up to four times full bright
 log-uniform prior, on a ladder so that particles with the same noise can share their work.
 """
 
+import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import pyro.distributions as dist
 import torch
 from torch import Tensor
 
 from programs.vectorized import log_density
-from renderers.batching import Rowwise
+from renderers.batching import Rowwise, map_leaves
 from renderers.record import Record, select
 
 RUNG = 0.01
@@ -41,6 +42,13 @@ class Given:
     scale: Tensor  #: ``[R, 1, 1, 1]``
     step: float  #: the quantisation of an integer image, which is censored; 0 for floats
     world: Record | None
+    full: bool = True  #: false if no pixel is saturated
+    variance: Tensor | None = None  #: each pixel's, from the user, beside the likelihood's own
+    light: Tensor | None = None  #: how much of the objects' light the image has near each pixel
+
+    @property
+    def spread(self) -> Tensor:
+        return self.scale if self.variance is None else (self.scale.square() + self.variance).sqrt()
 
 
 def side_and_value(observed: Tensor, step: float) -> tuple[Tensor | None, Tensor]:
@@ -51,26 +59,45 @@ def side_and_value(observed: Tensor, step: float) -> tuple[Tensor | None, Tensor
     return (observed - value).sign(), value
 
 
-def _clipped(observed: Tensor, step: float) -> tuple[Tensor | slice, ...] | None:
-    """An index of the pixels that are black or white, if any is. One image may be repeated."""
-    if not step or not observed.numel():
-        return None
-    repeated = observed.ndim > 1 and observed.stride(0) == 0
-    pixels = observed[0] if repeated else observed
-    low, high = pixels.aminmax()
-    if low > step / 2 and high < 1 - step / 2:
-        return None
-    at = ((pixels - 0.5).abs_() > 0.5 - step / 2).nonzero(as_tuple=True)
-    return (slice(None), *at) if repeated else at
-
-
 class Likelihood(ABC):
     #: Whether integer pixels are counts, rather than fractions of full brightness.
     counts = False
-    #: Whether a window can be scored without the rest of the frame.
-    local = True
     #: A local misfit smaller than this is put down to the renderer, and does not count in ``fits``.
     tolerance = 0.0
+    #: Whether it is raised to the power that the residuals' effective number of pixels sets.
+    calibrated = False
+    #: The attributes that may hold a user's functions, in which a scene looks for ``pyro.param``.
+    functions: tuple[str, ...] = ()
+    #: Parameters that :meth:`measure` must find before it can be used.
+    unknown: Sequence[str] = ()
+
+    def wrapped(self, wrap: Callable[[Any], Any], fixed: "Likelihood | None" = None) -> Self:
+        """With ``wrap`` of each of the user's functions. While they are being fitted, ``fixed`` is
+        this likelihood as it was."""
+        other = copy.copy(self)
+        vars(other).update({n: wrap(f) for n in self.functions if callable(f := getattr(self, n))})
+        return other
+
+    def measure(self, images: list[Tensor], empty: Tensor) -> dict[str, float]:
+        """First values of its parameters, given the levels of some ``empty`` frames of the
+        prior."""
+        return {}
+
+    def usable(self, pixels: Tensor) -> Tensor | None:
+        """``[1, H, W]``: false at any pixels that it cannot speak for."""
+        return None
+
+    def full(self, world: Record | None) -> float:
+        """The pixel value at which it is saturated."""
+        return math.inf
+
+    def patch_in(self, world: Record | None) -> float:
+        """If it wants ``Given.light``, the sd of the patch over which that is taken; or else 0."""
+        return 0.0
+
+    def to_pixels(self, mean: Tensor, given: Given) -> Tensor:
+        """A rendering, in the image's units."""
+        return mean
 
     def ladder(self, step: float, peak: float) -> Ladder:
         return Ladder(1.0, 1)
@@ -91,26 +118,29 @@ class Likelihood(ABC):
         return observed.new_zeros(())
 
     @abstractmethod
-    def weight(self, observed: Tensor, mean: Tensor, given: Given) -> Tensor:
-        """Each pixel's weight in a least-squares step."""
-
-    def curvature(self, observed: Tensor, mean: Tensor, given: Given) -> Tensor:
-        """Minus the second derivative of each pixel's log density, where that is not its weight.
-        Weights make a step safe, and curvatures give the posterior's width."""
-        return self.weight(observed, mean, given)
-
-    @abstractmethod
     def quantiles(self, observed: Tensor, mean: Tensor, given: Given) -> tuple[Tensor, Tensor]:
         """P(pixel < observed) and P(pixel <= observed)."""
 
+    def expected(self, mean: Tensor, given: Given) -> Tensor:
+        """The image's mean. It differs from the rendering where black or white clips the noise."""
+        return mean.clamp(0, 1) if given.step else mean
+
+    def deviance(self, observed: Tensor, mean: Tensor, given: Given) -> Tensor:
+        """Twice what each pixel would gain from a perfect mean: for a Gaussian, its χ²."""
+        best, own = (self.log_prob(observed, each, given) for each in (observed, mean))
+        return 2 * (best - own).clamp(min=0)
+
+    def weight(self, observed: Tensor, mean: Tensor, given: Given) -> Tensor:
+        """Each pixel's weight in a least-squares step. By default the deviance is taken to be
+        quadratic, through a point that is far enough from the pixel for rounding not to matter."""
+        gap = mean - observed
+        gap = gap + torch.where(gap < 0, -1e-3, 1e-3) * (observed.abs() + 0.01)
+        return self.deviance(observed, observed + gap, given) / gap.square()
+
     def slope(self, observed: Tensor, mean: Tensor, given: Given) -> Tensor:
-        """The derivative of each pixel's log density in its mean."""
-        with torch.enable_grad():
-            mean = mean.detach().requires_grad_()
-            log_prob = self.log_prob(observed, mean, given).sum()
-            if not log_prob.requires_grad:
-                return (observed - mean.detach()) * self.weight(observed, mean.detach(), given)
-            return torch.autograd.grad(log_prob, mean)[0].nan_to_num(0.0, 0.0, 0.0)
+        """The derivative of each pixel's log density in its mean, as a least-squares step sees
+        it."""
+        return (observed - mean) * self.weight(observed, mean, given)
 
 
 class Scatter(Likelihood):
@@ -133,6 +163,23 @@ class Scatter(Likelihood):
     @abstractmethod
     def log_cdf(self, z: Tensor) -> Tensor: ...
 
+    @abstractmethod
+    def partial_moment(self, z: Tensor) -> Tensor:
+        """The integral of the CDF, up to a constant."""
+
+    def expected(self, mean: Tensor, given: Given) -> Tensor:
+        if not given.step:
+            return mean
+        above, beyond = (
+            self.partial_moment((mean.double() - end) / given.spread) for end in (0, 1)
+        )
+        clipped = mean.clamp(0, 1)
+        return (
+            clipped
+            + ((given.spread * (above - beyond) - clipped) / given.step).round().float()
+            * given.step
+        )
+
     def of_residual(self, residual: Tensor, side: Tensor | None, scale: Tensor) -> Tensor:
         z = residual / scale
         inside = self.log_pdf(z) - scale.log()
@@ -140,11 +187,11 @@ class Scatter(Likelihood):
 
     def log_prob(self, observed: Tensor, mean: Tensor, given: Given) -> Tensor:
         side, value = side_and_value(observed, given.step)
-        return self.of_residual(value - mean, side, given.scale)
+        return self.of_residual(value - mean, side, given.spread)
 
     def quantiles(self, observed: Tensor, mean: Tensor, given: Given) -> tuple[Tensor, Tensor]:
         low, high = (
-            self.log_cdf(((observed + half - mean) / given.scale).double()).exp()
+            self.log_cdf(((observed + half - mean) / given.spread).double()).exp()
             for half in (-given.step / 2, given.step / 2)
         )
         side, _ = side_and_value(observed, given.step)
@@ -160,10 +207,13 @@ class Gaussian(Scatter):
         return dist.Normal(mean, scale, validate_args=False)
 
     def sample(self, mean: Tensor, given: Given) -> Tensor:
-        return torch.randn_like(mean).mul_(given.scale).add_(mean)
+        return torch.randn_like(mean).mul_(given.spread).add_(mean)
 
     def log_pdf(self, z: Tensor) -> Tensor:
         return -0.5 * z * z - _LOG_ROOT_TAU
+
+    def partial_moment(self, z: Tensor) -> Tensor:
+        return z * self.log_cdf(z).exp() + self.log_pdf(z).exp()
 
     def log_cdf(self, z: Tensor) -> Tensor:
         # As torch.special.log_ndtr, from calls that vectorise. Past -10 a series takes over.
@@ -172,27 +222,41 @@ class Gaussian(Scatter):
         return (torch.erfc(z.clamp(-10.0, 9.0) * -math.sqrt(0.5)) * (-5 / far)).log() + series
 
     def weight(self, observed: Tensor, mean: Tensor, given: Given) -> Tensor:
-        return given.scale.pow(-2).expand_as(mean)
+        return given.spread.pow(-2).expand_as(mean)
 
     def slope(self, observed: Tensor, mean: Tensor, given: Given) -> Tensor:
         side, value = side_and_value(observed, given.step)
-        z = (value - mean) / given.scale
+        z = (value - mean) / given.spread
         if side is None:
-            return z / given.scale
+            return z / given.spread
         beyond = -side * z
         near = beyond.clamp(-5.0, 9.0)
         hazard = self.log_pdf(near).exp() * 2 / torch.erfc(near * -math.sqrt(0.5))
-        return torch.where(side == 0, z, side * torch.maximum(hazard, -beyond)) / given.scale
+        return torch.where(side == 0, z, side * torch.maximum(hazard, -beyond)) / given.spread
+
+
+class Textured(Gaussian):
+    """A Gaussian for images whose residuals may be correlated, by texture, blur or compression.
+
+    Such an image holds fewer independent pixels than it has, and the likelihood is raised to the
+    power of that fraction, which the posterior reports. Under white noise the power is exactly 1.
+    """
+
+    calibrated = True
 
 
 class Cauchy(Scatter):
     """Heavy-tailed noise, for real images that the renderer only approximates.
+
+    As in :class:`Textured`, correlated residuals lower its power.
 
     Args:
         scale: Its half-width, which is inferred if it is left out.
         tolerance: How far a patch may be off, on average, before ``fits`` holds it against the
             scene. A renderer's errors are not independent between pixels, so some must be allowed.
     """
+
+    calibrated = True
 
     def __init__(self, scale: float | None = None, tolerance: float = 0.1) -> None:
         super().__init__(scale, tolerance)
@@ -202,37 +266,19 @@ class Cauchy(Scatter):
 
     def sample(self, mean: Tensor, given: Given) -> Tensor:
         angle = torch.rand_like(mean).sub_(0.5).mul_(math.pi * (1 - 1e-7))
-        return angle.tan_().mul_(given.scale).add_(mean)
+        return angle.tan_().mul_(given.spread).add_(mean)
 
     def log_pdf(self, z: Tensor) -> Tensor:
         return (z * z).add(1).log().neg() - math.log(math.pi)
 
-    def log_prob(self, observed: Tensor, mean: Tensor, given: Given) -> Tensor:
-        if mean.requires_grad:
-            return super().log_prob(observed, mean, given)
-        terms = (observed - mean).square_().add_(given.scale.square()).log_()
-        terms = torch.sub((given.scale / math.pi).log(), terms, out=terms)
-        if (at := _clipped(observed.expand_as(terms), given.step)) is not None:
-            observed, mean, scale = (x.expand_as(terms)[at] for x in (observed, mean, given.scale))
-            terms[at] = super().log_prob(observed, mean, Given(scale, given.step, None))
-        return terms
-
-    def slope(self, observed: Tensor, mean: Tensor, given: Given) -> Tensor:
-        slopes = (observed - mean).mul_(self.weight(observed, mean, given))
-        if (at := _clipped(observed.expand_as(slopes), given.step)) is not None:
-            observed, mean, scale = (x.expand_as(slopes)[at] for x in (observed, mean, given.scale))
-            slopes[at] = super().slope(observed, mean, Given(scale, given.step, None))
-        return slopes
+    def partial_moment(self, z: Tensor) -> Tensor:
+        return z * self.log_cdf(z).exp() - z.square().log1p() / math.tau
 
     def log_cdf(self, z: Tensor) -> Tensor:
         return torch.atan2(torch.ones_like(z), -z).log() - math.log(math.pi)
 
     def weight(self, observed: Tensor, mean: Tensor, given: Given) -> Tensor:
-        return (observed - mean).square_().add_(given.scale.square()).reciprocal_().mul_(2)
-
-    def curvature(self, observed: Tensor, mean: Tensor, given: Given) -> Tensor:
-        weight = self.weight(observed, mean, given)
-        return weight * (weight * given.scale.square() - 1)
+        return (observed - mean).square_().add_(given.spread.square()).reciprocal_().mul_(2)
 
 
 class Poisson(Likelihood):
@@ -245,17 +291,18 @@ class Poisson(Likelihood):
         return dist.Poisson(mean.clamp(min=self._FAINTEST), validate_args=False)
 
     def log_prob(self, observed: Tensor, mean: Tensor, given: Given) -> Tensor:
-        rate = mean.double().clamp(min=self._FAINTEST)
-        return observed * rate.log() - rate
+        # Relative to a perfect mean, and with the ratio's rounding put back, float32 is enough.
+        rate, inverse = mean.clamp(min=self._FAINTEST), 1 / observed.clamp(min=1)
+        ratio, excess = rate * inverse, rate - observed
+        lost = torch.where(ratio < 2, excess * inverse - (ratio - 1), 0.0)
+        return observed * (ratio.log() + lost) - excess
 
     def constant(self, observed: Tensor) -> Tensor:
-        return -(observed.double() + 1).lgamma()
+        counts = observed.double()
+        return counts.xlogy(counts) - counts - (counts + 1).lgamma()
 
     def weight(self, observed: Tensor, mean: Tensor, given: Given) -> Tensor:
         return 1 / mean.clamp(min=0.01)
-
-    def slope(self, observed: Tensor, mean: Tensor, given: Given) -> Tensor:
-        return (observed - mean) * self.weight(observed, mean, given)
 
     def quantiles(self, observed: Tensor, mean: Tensor, given: Given) -> tuple[Tensor, Tensor]:
         counts, rate = observed.double(), mean.double().clamp(min=self._FAINTEST)
@@ -265,12 +312,15 @@ class Poisson(Likelihood):
 class Custom(Likelihood):
     """A user's ``(mean, world) -> Distribution`` for one whole, uncensored image."""
 
-    local = False
     _REPLICAS = 199
+    functions = ("fn",)
 
     def __init__(self, fn: Callable[..., Any]) -> None:
         self.fn = fn
         self._log_probs = Rowwise(self._log_prob)
+
+    def wrapped(self, wrap: Callable[[Any], Any], fixed: Likelihood | None = None) -> Self:
+        return type(self)(wrap(self.fn))
 
     def distribution(self, mean: Tensor, scale: Tensor | None, world: Record | None) -> Any:
         fn = self.fn(mean, world)
@@ -294,26 +344,13 @@ class Custom(Likelihood):
         return [self.distribution(frame, None, world) for frame, world in zip(mean, worlds)]
 
     def log_prob(self, observed: Tensor, mean: Tensor, given: Given) -> Tensor:
-        return self._log_probs(
-            observed.expand_as(mean), mean, *([given.world] if given.world else [])
-        )
+        parts: Any = observed.expand_as(mean), mean, *([given.world] if given.world else [])
+        if len(mean) == 1:  # with no vmap, which cannot be lowered
+            return self._log_prob(*map_leaves(lambda part: part[0], parts))[None]
+        return self._log_probs(*parts)
 
     def sample(self, mean: Tensor, given: Given) -> Tensor:
         return torch.stack([fn.sample() for fn in self._each(mean, given)]).float()
-
-    def weight(self, observed: Tensor, mean: Tensor, given: Given) -> Tensor:
-        # The mean squared slope at replicas estimates the Fisher information.
-        with torch.enable_grad():
-            mean = mean.detach().requires_grad_()
-            total = self.log_prob(self.sample(mean.detach(), given), mean, given).sum()
-            slope = (
-                torch.autograd.grad(total, mean)[0]
-                if total.requires_grad
-                else torch.ones_like(mean)
-            )
-        return (
-            slope.nan_to_num(0.0, 0.0, 0.0).square().mean((1, 2, 3), keepdim=True).expand_as(mean)
-        )
 
     def quantiles(self, observed: Tensor, mean: Tensor, given: Given) -> tuple[Tensor, Tensor]:
         below, within = torch.zeros_like(mean), torch.ones_like(mean)

@@ -1,5 +1,6 @@
 """A scene's prior on one device: its density, its draws, and where an object appears."""
 
+import math
 from collections.abc import Callable
 from functools import cached_property
 from itertools import combinations
@@ -11,17 +12,28 @@ from torch import Tensor
 from programs.batch import Scenes
 from programs.columns import Columns, check_supported
 from programs.context import default_device, seeded
+from programs.counts import Count
+from programs.distributions import framed
 from programs.interactions import Interaction
 from programs.likelihoods import Ladder
 from programs.vectorized import ProgramError, Vectorized
 from renderers.batching import Rowwise
 from renderers.record import Record
+from renderers.windowed import Windowed
 
 _SURVEY = 512  # draws that show what the prior's values look like
+_WORLD_CELLS = 16  # in one prior sd: worlds that close share their Z_n
+#: With an interaction, the prior's mean density leaves an object this many others to meet. Any
+#: more, and its tail would hold scenes that have no room.
+_CROWDING = 0.12
 
 
 class Prior:
-    """``count(n) * prod(each) * exp(sum(U)) / Z_n`` for a list of n objects, times the world's."""
+    """``count(n) * prod(each) * exp(sum(U)) / Z_n`` for a list of n objects, times the world's.
+
+    Args:
+        renderer: It gives the frame that ``Anywhere`` means, and the scale of an inferred density.
+    """
 
     def __init__(
         self,
@@ -29,15 +41,19 @@ class Prior:
         world: Callable[[], Any] | None,
         interaction: Callable[..., Any] | None,
         locate: Callable[..., Any] | None,
-        log_counts: Tensor,
+        count: Count,
+        renderer: Any,
         device: torch.device,
     ) -> None:
         self.device, self.has_world = device, world is not None
         self.projects = locate is not None
-        self.log_counts = log_counts.to(device)
-        self.slots = len(log_counts) - 1
-        self.world = Vectorized(world or (lambda: None), device)
-        self.each = Vectorized(each, device, context=self.world if world else None)
+        self.count, self.renderer = count, renderer
+        self.size: Any = getattr(renderer, "size", None)
+        self.world = Vectorized(framed(world or (lambda: None), self.size), device)
+        self.each = Vectorized(
+            framed(each, self.size), device, context=self.world if world else None
+        )
+        self._normalisers: dict[tuple[float, ...], Tensor] = {}
         for program in (self.world, self.each):
             for name in program.observed:
                 raise ProgramError(
@@ -79,23 +95,115 @@ class Prior:
         return self.world.layout.unpack(world) if self.has_world else None
 
     @cached_property
-    def log_set_counts(self) -> Tensor:
-        """``log(count(n) * n! / Z_n)``: what n adds to the density of a set. It has two entries
-        of ``-inf`` past the last count, so that one object too many can be looked up."""
-        counts = torch.arange(self.slots + 1, device=self.device)
-        values = self.log_counts + (counts + 1).double().lgamma() - self.log_normalisers
-        return torch.cat([values, values.new_full((2,), -torch.inf)])
+    def log_counts(self) -> Tensor:
+        if self.count.capped is not None:
+            return self.count.capped.to(self.device)
+        return self.count.log_probs(math.prod(self.size), self.mean_count).to(self.device)
+
+    @property
+    def slots(self) -> int:
+        """The most objects that a scene can have."""
+        return len(self.log_counts) - 1
 
     @cached_property
-    def log_normalisers(self) -> Tensor:
-        values = torch.zeros_like(self.log_counts)
-        if self.interaction:
-            most = int((self.log_counts > -torch.inf).nonzero().max())
-            with seeded(0, self.device):
-                values[: most + 1] = self.interaction.log_normalisers(
-                    most, self.survey_worlds, self.draw
-                )
-        return values
+    def boxes(self) -> Tensor:
+        """The renderer's box round each object of the survey."""
+        assert isinstance(self.renderer, Windowed)
+        objects = self.each.layout.unpack(self.survey)
+        return self.renderer.boxes(objects, self.world_record(self.survey_worlds))
+
+    @cached_property
+    def mean_count(self) -> float:
+        """Where the density is inferred, its prior's mean is one object in a typical box."""
+        area = float((self.boxes[:, 2:] - self.boxes[:, :2]).prod(1).median().clamp(min=1))
+        return min(max(math.prod(self.size) / area, 1.0), _CROWDING / max(self.exclusion, 1e-12))
+
+    def _pairs_at(self, distances: Tensor) -> Tensor:
+        """U for pairs from the survey, moved these distances apart in random directions."""
+        assert self.interaction
+        first, second = torch.randint(_SURVEY, (2, len(distances)), device=self.device)
+        lower, upper, world = self.survey[first], self.survey[second], self.survey_worlds[first]
+        turn = math.tau * torch.rand_like(distances)
+        offsets = distances[:, None] * torch.stack([turn.cos(), turn.sin()], 1)
+        return self.interaction(
+            lower, self.place(upper, world, self.locate(lower, world) + offsets)
+        )
+
+    @cached_property
+    def interaction_range(self) -> float:
+        """Half as far again, in pixels, as any pair was seen to interact."""
+        if not self.interaction or not self.location:
+            return math.inf if self.interaction else 0.0
+        with seeded(0, self.device):
+            distances = math.hypot(*self.size) ** torch.rand(16 * _SURVEY, device=self.device)
+            return 1.5 * float(distances.where(self._pairs_at(distances) < -1e-6, 1.0).max())
+
+    @cached_property
+    def exclusion(self) -> float:
+        """``-log E exp(U)`` for two independent objects: the second virial coefficient."""
+        if not self.interaction:
+            return 0.0
+        reach, area = self.interaction_range, math.prod(self.size)
+        with seeded(0, self.device):
+            if math.pi * reach**2 > area / 4:
+                return -float(self.interaction.log_normalisers(2, self.survey_worlds, self.draw)[2])
+            distances = reach * torch.rand(16 * _SURVEY, device=self.device).sqrt()
+            return -float(self._pairs_at(distances).expm1().mean()) * math.pi * reach**2 / area
+
+    @cached_property
+    def crowding_columns(self) -> list[int]:
+        """The world's columns on which ``Z_n`` depends."""
+        return self.shaping_columns if self.interaction and self.count.capped is not None else []
+
+    @cached_property
+    def shaping_columns(self) -> list[int]:
+        """The world's columns on which an object's prior depends."""
+        objects, worlds = self.survey[:64], self.survey_worlds[:64]
+        own = self.each.run(objects, worlds).log_prior
+
+        def matters(column: int) -> bool:
+            others = worlds.clone()
+            others[:, column] = worlds[:, column].roll(1)
+            return not self.each.run(objects, others).log_prior.equal(own)
+
+        return list(filter(matters, range(worlds.shape[1])))
+
+    def log_normalisers(self, world: Tensor) -> Tensor:
+        """``log Z_n`` for each n, in one world.
+
+        With a cap it is estimated by Monte Carlo, once for each small cell of the worlds that
+        change it. With none it is the virial expansion, which is exact up to two objects.
+        """
+        columns, facts = self.crowding_columns, self.world_columns
+        cell = (facts.spread / _WORLD_CELLS).where(~facts.discrete, 1.0)
+        nearest = ((world - facts.typical) / cell).round() * cell + facts.typical
+        if (key := tuple(nearest[columns].tolist())) not in self._normalisers:
+            counts = torch.arange(self.slots + 1, device=self.device).double()
+            values = torch.zeros_like(counts)
+            if self.count.capped is None:
+                values = -self.exclusion * counts * (counts - 1) / 2
+            elif self.interaction:
+                most, worlds = int(counts[self.log_counts.isfinite()].max()), self.survey_worlds
+                if columns:
+                    worlds = self.world.run(nearest[None], mode="clamp").values.expand_as(worlds)
+                with seeded(0, self.device):
+                    values[: most + 1] = self.interaction.log_normalisers(most, worlds, self.draw)
+            self._normalisers[key] = values
+        return self._normalisers[key]
+
+    def log_normaliser(self, counts: Tensor, worlds: Tensor) -> Tensor:
+        """``log Z_n`` for each scene. A count past the cap gets the cap's."""
+        counts = counts.clamp(max=self.slots)
+        if not self.crowding_columns:
+            return self.log_normalisers(worlds[0])[counts]
+        return torch.stack([self.log_normalisers(w)[n] for n, w in zip(counts, worlds)])
+
+    def log_set_count(self, counts: Tensor, worlds: Tensor) -> Tensor:
+        """``log(count(n) * n! / Z_n)``: what n adds to the density of a set."""
+        values = self.log_counts[counts.clamp(max=self.slots)] + (counts + 1).double().lgamma()
+        return (values - self.log_normaliser(counts, worlds)).where(
+            counts <= self.slots, -torch.inf
+        )
 
     def sample(self, count: int, ladder: Ladder) -> Scenes:
         """Scenes whose slots are in paint order."""
@@ -104,12 +212,13 @@ class Prior:
         return scenes.replace(noise=torch.randint(ladder.rungs, (count,), device=self.device))
 
     def populate(self, sizes: Tensor, world: Tensor) -> Scenes:
-        slots = torch.arange(self.slots, device=self.device)
+        width = self.slots if self.count.capped is not None else max(int(sizes.max()), 1)
+        slots = torch.arange(width, device=self.device)
         present = slots < sizes[:, None]
-        objects = self.draw(world.repeat_interleave(self.slots, 0)).unflatten(0, present.shape)
+        objects = self.draw(world.repeat_interleave(width, 0)).unflatten(0, present.shape)
         if self.interaction:
             objects = self.interaction.relax(objects, present, world, self.draw)
-        depth = ((slots + 0.5) / self.slots).expand_as(present)
+        depth = ((slots + 0.5) / width).expand_as(present)
         return Scenes(objects, present, depth, world, torch.zeros_like(sizes))
 
     def locate(self, objects: Tensor, world: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from pyro.distributions.torch_distribution import ExpandedDistribution, MaskedDistribution
 from torch import Tensor
@@ -103,6 +104,11 @@ class Layout:
             for site in self.sites
         }
         return Record(values, self.labels)
+
+    def views(self, rows: np.ndarray) -> Record:
+        """As :meth:`unpack`, but of an array, and with floats for labels."""
+        shapes = ((site, rows.shape[:-1] + site.example.shape) for site in self.sites)
+        return Record({s.name: rows[..., s.columns].reshape(shape) for s, shape in shapes})
 
     def pack(self, values: Mapping[str, Tensor] | Record, rows: Tensor) -> Tensor:
         """``rows`` with the sites in ``values`` replaced."""

@@ -44,17 +44,18 @@ class _AcrossSlots(dist.TorchDistribution):
 
 def sample_objects(prior: Prior, count: Tensor, world: Tensor) -> Scenes:
     """Sample every slot. The slots past ``count`` are masked out."""
-    present = torch.arange(prior.slots, device=prior.device) < count
+    slots = prior.slots if prior.count.capped is not None else max(int(count), 1)
+    present = torch.arange(slots, device=prior.device) < count
     # Sites drawn one by one would ignore the interaction, so such a scene is drawn whole.
     drawn = prior.populate(count[None], world[None]).objects[0] if prior.interaction else None
-    rows = prior.each.blank(prior.slots)
-    with pyro.plate("objects", prior.slots), pyro.poutine.mask(mask=present):
+    rows = prior.each.blank(slots)
+    with pyro.plate("objects", slots), pyro.poutine.mask(mask=present):
         for site in prior.each.layout:
             value = pyro.sample(site.name, _AcrossSlots(prior, site, rows, world, drawn))
             rows = prior.each.layout.pack({site.name: value}, rows)
-    depth = torch.arange(prior.slots, device=prior.device)[None] / prior.slots
+    depth = torch.arange(slots, device=prior.device)[None] / slots
     scenes = Scenes(rows[None], present[None], depth, world[None], torch.zeros_like(count)[None])
     if prior.interaction:
         energy = prior.interaction.total(scenes.objects, scenes.present, depth)[0]
-        pyro.factor("interaction", (energy - prior.log_normalisers[count]).float())
+        pyro.factor("interaction", (energy - prior.log_normalisers(world)[count]).float())
     return scenes

@@ -9,6 +9,6 @@ from renderers.fields import Field
 from renderers.raytracing.tracer import RayTracer
 from renderers.record import Record
 from renderers.stamping import Sprites
-from renderers.windowed import Windowed, Windows
+from renderers.windowed import Smooth, Windowed, Windows
 
-__all__ = ["Field", "Pillow", "RayTracer", "Record", "Sprites", "Windowed", "Windows"]
+__all__ = ["Field", "Pillow", "RayTracer", "Record", "Smooth", "Sprites", "Windowed", "Windows"]

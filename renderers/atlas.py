@@ -16,6 +16,7 @@ from torch.nn import functional
 from renderers.drawing import Canvas, Draw
 from renderers.record import Record
 
+_LARGEST = 512  # pixels from an object's position to the edge of its drawing
 _PHASES = (1, 2, 4)
 _FRACTIONS = (0.01, 0.24, 0.26, 0.49, 0.51, 0.74, 0.76, 0.99)
 
@@ -36,7 +37,7 @@ class Stamps:
 class Atlas:
     def __init__(self, draw: Draw, size: tuple[int, int], mode: str) -> None:
         self.draw, self.mode = draw, mode
-        self.centre = max(size) + 1
+        self.centre = min(max(size), _LARGEST) + 1
         self.canvas = Canvas((2 * self.centre + 2,) * 2, mode)
         self.looks: list[Look] = []
         self.palette = {-1: 0}

@@ -14,7 +14,7 @@ from renderers.windowed import OnBackground, Windows
 
 Draw = Callable[..., Any]
 
-_UNTOUCHED = 0x00030201  # an ink that nothing draws with: its fourth byte is zero
+UNTOUCHED = 0x00030201  # an ink that nothing draws with: its fourth byte is zero
 
 
 class Canvas:
@@ -40,36 +40,42 @@ class Pillow(OnBackground):
     Args:
         draw: Gets a ``PIL.ImageDraw`` and one object as plain Python values, then the world if the
             scene has one.
-        size: (width, height).
+        size: (width, height), or ``None`` to take each image's own.
         background: A colour, an image, or a function of the world that returns either.
         mode: "RGB", or "L" for grey.
     """
 
     hard_edged = True
+    painter = "canvas"
+    functions = "draw", "background"
 
     def __init__(
-        self, draw: Draw, size: tuple[int, int], background: Any = "black", mode: str = "RGB"
+        self,
+        draw: Draw,
+        size: tuple[int, int] | None = None,
+        background: Any = "black",
+        mode: str = "RGB",
     ) -> None:
-        super().__init__(size, background, mode)
         self.draw = draw
+        super().__init__(size, background, mode)
 
     def boxes(self, objects: Record, world: Record | None) -> Tensor:
         canvas = Canvas(self.size, "RGB")
         words = canvas.pixels.view("<u4")[..., 0]
-        words[:] = _UNTOUCHED
+        words[:] = UNTOUCHED
         marks, width = bytearray(words.size), self.size[0]
         touched = np.frombuffer(marks, bool).reshape(words.shape)
         found: list[int] = []
         for each in arguments(objects, world):
             self.draw(canvas.pen, *each)
-            np.not_equal(words, _UNTOUCHED, touched)
+            np.not_equal(words, UNTOUCHED, touched)
             # Searching bytes is several times faster than any reduction of an array.
             if (first := marks.find(1)) < 0:
                 found += 0, 0, 0, 0
                 continue
             top, bottom = first // width, marks.rfind(1) // width + 1
             columns = np.logical_or.reduce(touched[top:bottom]).tobytes()
-            words[top:bottom].fill(_UNTOUCHED)
+            words[top:bottom].fill(UNTOUCHED)
             found += columns.find(1), top, columns.rfind(1) + 1, bottom
         device = objects[next(iter(objects))].device
         return torch.from_numpy(np.array(found, np.int64).reshape(-1, 4)).to(device)

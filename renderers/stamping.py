@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from renderers.atlas import Atlas, Stamps
-from renderers.drawing import Draw, Pillow, arguments
+from renderers.drawing import Pillow, arguments
 from renderers.hashing import first_of_each, hash_rows
 from renderers.record import Record, labels_of, select
 from renderers.windowed import Windows
@@ -19,18 +19,17 @@ class Sprites(Pillow):
     faster. ``position`` is the only continuous site that ``draw`` may read.
     """
 
-    def __init__(
-        self, draw: Draw, size: tuple[int, int], background: Any = "black", mode: str = "RGB"
-    ) -> None:
-        super().__init__(draw, size, background, mode)
-        self.atlas = Atlas(draw, self.size, mode)
+    painter = "stamps"
+
+    def _prepare(self) -> None:
+        super()._prepare()
+        self.atlas = Atlas(self.draw, self.size, self.mode)
         self._discrete: list[list[str]] | None = None
         self._keys = torch.zeros(0, dtype=torch.long, device="cpu")
         self._sorted: dict[torch.device, Any] = {}
 
     @property
-    def lattice(self) -> float:
-        """Positions within one cell of this size, in pixels, give the same image."""
+    def lattice(self) -> float:  # type: ignore[override]
         return 1 / self.atlas.phases
 
     def _looks(self, objects: Record, world: Record | None) -> Tensor:
@@ -90,9 +89,12 @@ class Sprites(Pillow):
         stamp, pixel, stamps = self.place(objects, world)
         return stamps.boxes[stamp] + pixel.repeat(1, 2)
 
+    def extents(self, objects: Record, world: Record | None) -> Tensor:
+        return self.boxes(objects, world)
+
     def paint(self, windows: Windows) -> Tensor:
         rows, slots, objects, world = windows.drawn()
-        backdrop = self.backdrop(windows, rounded=True)
+        backdrop = self.backdrop(windows)
         if not len(rows):
             return backdrop
         stamp, pixel, stamps = self.place(objects, world)

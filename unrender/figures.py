@@ -26,6 +26,7 @@ from unrender import stretch
 SURE, UNSURE, ERROR = "#ffd21f", "#ff6a3d", "#2fe0ff"
 _SURE = 0.9  # the confidence from which an object has the first colour
 _FEW = 20  # objects; more are marked without numbers, which would hide them
+_BARS = 20  # for the count; a few hundred draws fill no more
 _CROWD = 100  # objects; more get finer marks, and no outlines unless they are asked for
 
 
@@ -84,9 +85,11 @@ def counts(posterior: Any, ax: Axes | None = None) -> Axes:
     ax, probabilities = _axes(ax, "count"), np.array(posterior.count_probs.tolist())
     likely = np.flatnonzero(probabilities > 1e-3 * probabilities.max())
     first, last = max(likely[0] - 2, 0), min(likely[-1] + 2, len(probabilities) - 1)
-    gap = 0.2 if last - first < 40 else 0.0
-    ax.bar(range(first, last + 1), probabilities[first : last + 1], 1 - gap, color="#2563c9")
-    ax.set(xlabel="objects", ylabel="probability")
+    width = math.ceil((last + 1 - first) / _BARS)
+    starts = np.arange(first, last + 1, width)
+    heights = np.add.reduceat(probabilities[: last + 1], starts)
+    ax.bar(starts + (width - 1) / 2, heights, 0.85 * width, color="#2563c9")
+    ax.set(xlabel="objects" + f", in bins of {width}" * (width > 1), ylabel="probability")
     ax.xaxis.set_major_locator(MaxNLocator(4, integer=True))
     ax.spines[["top", "right"]].set_visible(False)
     return ax

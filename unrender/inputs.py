@@ -32,16 +32,18 @@ def digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()[:32]
 
 
-def find(paths: Iterable[str | Path], suffixes: Collection[str]) -> list[Input]:
+def find(
+    paths: Iterable[str | Path], suffixes: Collection[str], skip: Path | None = None
+) -> list[Input]:
     """The files that ``paths`` name, and those with these suffixes in its folders, at any depth.
 
     A file that is named outright is kept whatever it is called, and even if it is missing, so that
-    reading it reports the fault.
+    reading it reports the fault. ``skip`` is a subfolder that the command itself fills.
     """
     given = [Path(path) for path in paths]
     files: dict[Path, Path] = {}
     for path in given:
-        for file in _walk(path, suffixes) if path.is_dir() else [path]:
+        for file in _walk(path, suffixes, skip) if path.is_dir() else [path]:
             files.setdefault(file.parent.resolve() / file.name, file)
     if not any(path.exists() for path in given):
         raise ValueError(f"there is no such file or folder: {', '.join(map(str, given))}")
@@ -51,11 +53,11 @@ def find(paths: Iterable[str | Path], suffixes: Collection[str]) -> list[Input]:
     return [Input(name, file) for name, file in zip(_names(list(files)), files.values())]
 
 
-def _walk(top: Path, suffixes: Collection[str]) -> Iterator[Path]:
+def _walk(top: Path, suffixes: Collection[str], skip: Path | None) -> Iterator[Path]:
     def refuse(error: OSError) -> None:
         raise error
 
-    visited: set[Path] = set()
+    visited = {skip.resolve()} - {top.resolve()} if skip else set()
     for folder, folders, names in os.walk(top, onerror=refuse, followlinks=True):
         real = Path(folder).resolve()
         if real in visited or real in top.resolve().parents:  # a link that leads round in a circle

@@ -105,11 +105,7 @@ class Journal:
             self._store.executemany("insert into files values (?, ?, 0)", found.items())
         self._check([*outputs, *self._own(self.inputs)], self._certainty)
         if overwrite:
-            for name in self._own(name for name in earlier if name not in self.inputs):
-                path = self.folder / name
-                if self._certainty(name) is not None and path.resolve() not in self._sources:
-                    self._set_aside(name)
-                    path.unlink(missing_ok=True)
+            self.discard(self._own(name for name in earlier if name not in self.inputs))
             self._store.execute("delete from results")
         elif earlier and (conflict := self._conflict(theirs, earlier)):
             raise ValueError(
@@ -156,6 +152,18 @@ class Journal:
                     f"{path} was not written by this job, or has changed since, so it is never "
                     "replaced. Move it away, or choose another --out."
                 )
+
+    def written(self) -> set[str]:
+        """The name of every file that this folder's jobs have written."""
+        return {name for (name,) in self._store.execute("select name from files")}
+
+    def discard(self, names: Iterable[str]) -> None:
+        """Delete those of these files that are as we wrote them, and are not inputs."""
+        for name in names:
+            path = self.folder / name
+            if self._certainty(name) is not None and path.resolve() not in self._sources:
+                self._set_aside(name)
+                path.unlink(missing_ok=True)
 
     def _set_aside(self, name: str) -> None:
         if self._certainty(name) == 0:
@@ -211,10 +219,12 @@ class Journal:
         query = f"select {column} from results where name = ?"
         return self._store.execute(query, [json.dumps(name)]).fetchone()
 
+    def get(self, name: str) -> Any:
+        """An input's result, or ``None``."""
+        return (row := self._get("value", name)) and json.loads(row[0])
+
     def __iter__(self) -> Iterator[Any]:
-        for name in self.inputs:
-            if row := self._get("value", name):
-                yield json.loads(row[0])
+        return (result for result in map(self.get, self.inputs) if result is not None)
 
     def __enter__(self) -> Self:
         return self

@@ -65,6 +65,14 @@ def spread(
             yield from map(work, tasks)
 
 
+def from_first(value: Any) -> Any:
+    """Rank 0's ``value``, in each process of ``torchrun``."""
+    message = [value]
+    if rank_and_size()[1] > 1:
+        distributed.broadcast_object_list(message, 0)
+    return message[0]
+
+
 def serve(work: Callable[[Any], Any]) -> None:
     """Do this rank's share of the tasks that rank 0 spreads."""
     deque(_over_ranks(work, []), maxlen=0)
@@ -72,11 +80,10 @@ def serve(work: Callable[[Any], Any]) -> None:
 
 def _over_ranks(work: Callable[[Task], Result], tasks: Sequence[Task]) -> Iterator[Result]:
     rank, size = rank_and_size()
-    message = [tasks]
-    distributed.broadcast_object_list(message, 0)
+    tasks = from_first(tasks)
     with _threads(1):
-        for start in range(0, len(message[0]), size):
-            mine = [work(task) for task in message[0][start : start + size][rank : rank + 1]]
+        for start in range(0, len(tasks), size):
+            mine = [work(task) for task in tasks[start : start + size][rank : rank + 1]]
             shares: list[Any] = [[] for _ in range(size)]
             distributed.gather_object(mine, shares if rank == 0 else None, 0)
             yield from (result for share in shares for result in share)

@@ -8,10 +8,12 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
+from renderers import caching
+
 Pixels = NDArray[np.float32]
 Single = np.float32
 
-_compiled = njit(cache=True, fastmath=True, nogil=True)
+_compiled = caching.jit(fastmath=True, nogil=True)
 
 
 @_compiled

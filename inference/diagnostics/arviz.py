@@ -72,7 +72,7 @@ def _data_groups(
             groups["observed_data"] = dataset(data, [], dims)
     if prior:
         sites, predictive = posterior._prior(min(_PRIOR_DRAWS, max(most, 2)))
-        groups["prior"] = dataset(sites, leading, dims, posterior.labels)
+        groups["prior"] = dataset(sites, leading, dims, posterior.choices)
         groups |= {"prior_predictive": dataset(predictive, leading, dims)} if predictive else {}
     return groups
 
@@ -139,7 +139,7 @@ def to_arviz(
         dims = {**posterior.dims, **dims}
         data = _data_groups(posterior, rows, dims, prior)
     groups = {
-        "posterior": dataset(draws, ["chain", "draw"], dims, posterior.labels),
+        "posterior": dataset(draws, ["chain", "draw"], dims, posterior.choices),
         "sample_stats": dataset({"ancestor": drawn(outcome.ancestors)}, ["chain", "draw"]),
         "particles": dataset(by_particle, ["chain", "particle"]),
         "diagnostics": dataset(dataclasses.asdict(figures), ["chain"]),

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, no_type_check
+from typing import TYPE_CHECKING, Any
 
 import torch
 from pyro.ops.stats import fit_generalized_pareto
@@ -83,7 +83,7 @@ class Posterior:
     outcome: Outcome
     history: dict[str, Tensor] = field(default_factory=dict)  #: by stage, ``[runs, stages]``
     dims: Dims = field(default_factory=dict)  #: names for a value's own dimensions
-    labels: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    choices: Mapping[str, Sequence[Any]] = field(default_factory=dict)  #: each Choice's labels
     #: For a sequence: each state key's mean given the observations so far, ``[steps, ...]``.
     filtered: dict[str, Tensor] = field(default_factory=dict)
     sequential: bool = False
@@ -274,7 +274,6 @@ class Posterior:
         of these ``[runs, draws]`` flat particles. A point that is always 0 counts as masked."""
         return {}, {}
 
-    @no_type_check
     def _prior(self, draws: int) -> tuple[Values, Values]:
         """``prior`` and ``prior_predictive``, ``[1, draws, ...]``."""
         raise ValueError("prior=True needs a Pyro model, which this posterior does not hold")

@@ -39,6 +39,8 @@ def compile(
 ) -> Guide:
     """Train a guide for ``scene``. It needs no data, and sees no simulation twice.
 
+    A scene with no size is trained on small crops, and its guide serves any frame.
+
     Args:
         steps: 1,500 by default, which takes a minute or a few on two cores.
         backbone: "cells", or the ICSA paper's "sa-mesh".
@@ -56,12 +58,13 @@ def compile(
     recipe = dict(scene.recipe) if backbone == "cells" else {}
     steps = recipe.pop("steps", _STEPS) if steps is None else steps
     recipe.pop("steps", None)
-    batch = batch or min(max(_PIXELS // (scene.shape[1] * scene.shape[2]), 4), 32)
+    crop = scene.crop()
+    batch = batch or min(max(_PIXELS // (crop.shape[1] * crop.shape[2]), 4), 32)
     share = max(batch // processes, 2)
     with seeded(derive_seed(seed), torch.device("cpu")):
         guide = Guide.for_scene(scene, backbone, **recipe | settings).to(where)
     guide.config["training"] = {"steps": steps, "batch": batch, "seed": seed}
-    prior = scene.prior(where)
+    prior = crop.prior(where)
 
     @lru_cache(1)
     def simulations(block: int) -> Scenes:
@@ -74,7 +77,7 @@ def compile(
         start = step % _BLOCK * share
         scenes = simulations(step // _BLOCK)[start : start + share]
         with torch.no_grad():
-            images = scene.observe(scenes)
+            images = crop.observe(scenes)
         return guide.loss(prior, scenes, images)
 
     if checkpoint is None and out is not None:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from guides import storage
+from inference.learning.sharing import Sharing
 from inference.progress import DELAY
 from programs.context import derive_seed, seeded
 
@@ -129,7 +130,8 @@ def train(
 
     saved = time.monotonic()
     shown = {"disable": progress is None or rank > 0, "mininterval": 0.5, "delay": DELAY}
-    with tqdm(desc=progress, initial=first, total=steps, **shown) as bar:
+    sharing = Sharing(device.type == "cpu" and size == 1)
+    with tqdm(desc=progress, initial=first, total=steps, **shown) as bar, sharing as share_cores:
         for step in range(first, steps):
             value = gradients(step)
             if size > 1:
@@ -143,6 +145,7 @@ def train(
                 optimizer.step()
             bar.set_postfix(loss=f"{value.item():.3f}", refresh=False)
             bar.update()
+            share_cores()
             due = time.monotonic() - saved > CHECKPOINT_SECONDS or step + 1 == steps
             if checkpoint is not None and rank == 0 and due:
                 _save(checkpoint, job, step + 1, growth, module, optimizers)

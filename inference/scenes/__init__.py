@@ -1,1 +1,1 @@
-"""Inference for scenes: a pilot finds the objects, and tempered SMC samples round what it found."""
+"""Inference for scenes: a search warms each run up, and compiled local moves then sample it."""

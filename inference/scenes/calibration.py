@@ -18,6 +18,7 @@ def scene_trials(
     scene: Scene, infer: Callable[[Any], Any], trials: int, device: torch.device
 ) -> Iterator[tuple[Any, dict[str, Tensor], dict[str, Tensor]]]:
     """Each simulation's posterior, its true quantities, and theirs in every particle."""
+    scene = scene.sized()
     prior, local = scene.prior(device), scene.prior(torch.device("cpu"))
     for start in range(0, trials, _IMAGES):
         scenes = prior.sample(min(_IMAGES, trials - start), scene.ladder())

@@ -16,15 +16,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from inference.scenes import smearing
 from inference.scenes.observations import Observation
 from programs.batch import Scenes
 from programs.context import seeded
+from programs.likelihoods import Given
 from programs.scene import Scene
 
 #: The most that the check rejects of images that the program itself made.
 FALSE_ALARMS = 0.01
 SIDES = (1, 3, 7, 15)
+_QUIET = 0.75  # the least share of its variance that the noise of counts may have
 _BLOOM = 7  # the pixels across which a highlight spreads
 _OUTLANDISH = 100.0  # nats by which a world may be less likely than any draw from its prior
 # Compression and resizing shift flat colours a little, and bright ones more, and correlate noise.
@@ -42,49 +43,65 @@ class Misfit:
     side: int  #: in the scene's pixels
     residual: float  #: its mean, in the worst channel
     score: float  #: how many standard deviations that is from what the noise would give
+    cause: str = ""  #: where it is the whole image's, and known
 
 
-def residual(observation: Observation, mean: Tensor) -> Tensor:
-    """The image less its rendering, which clips as the image does. Unseen pixels are zero."""
-    gap = observation.pixels - (mean.clamp(0, 1) if observation.step else mean)
-    return gap if observation.seen is None else gap * observation.seen
+def masked(observation: Observation, values: Tensor, fill: float = 0.0) -> Tensor:
+    return values if observation.seen is None else values.where(observation.seen, fill)
 
 
 def worst_misfit(
-    scene: Scene, observation: Observation, particle: Scenes, mean: Tensor
+    scene: Scene,
+    observation: Observation,
+    particle: Scenes,
+    mean: Tensor,
+    given: Given,
+    textured: bool,
 ) -> Misfit | None:
-    """Check one particle, whose rendering is ``mean``. ``None`` means that it passes."""
-    gap, given = residual(observation, mean), scene.given(particle, observation.step)
+    """Check one particle, whose rendering is ``mean``. ``None`` means that it passes.
+
+    Where the likelihood has found the residuals ``textured``, edges may be smeared.
+    """
+    rendering, mean = mean, scene.likelihood.to_pixels(mean, given)
+    gap = masked(observation, observation.pixels - (mean.clamp(0, 1) if observation.step else mean))
+    centre = observation.letterbox.to_source([size / 2 for size in gap.shape[:0:-1]])
     if (excess := _outlandishness(scene, particle)) > _OUTLANDISH:
-        centre = observation.letterbox.to_source([size / 2 for size in gap.shape[:0:-1]])
         return Misfit(centre, max(gap.shape[1:]), float(gap.mean()), math.sqrt(2 * excess))
     ladder = scene.ladder(observation.step)
     # Rounding is never a misfit. Floats are given the rounding that their noise's floor stands for.
     rounding = observation.step / 2 or (ladder.rungs > 1) * ladder.lowest * math.sqrt(3)
     tolerance = max(scene.likelihood.tolerance, 1.001 * rounding)
-    if smearing.is_smeared(scene, observation):
-        given.scale = given.scale * smearing.stretch(observation.pixels)
-    if observation.blurred:
+    if textured:
         # Smoothing spreads clipped noise into a haze. Only roughness shows that it was noise.
         roughness = float((gap - gap.roll(2, -1)).abs().median())
         tolerance = max(tolerance, _SHIFT + min(float(given.scale.median()), 2 * roughness))
-    if (level := getattr(scene.renderer, "glare", None)) is not None:
+    if (level := scene.windowed.glare) is not None:
         glare = functional.max_pool2d(mean.amax(0, keepdim=True), _BLOOM, 1, _BLOOM // 2) > level
         gap = gap.masked_fill(glare & (gap > 0), 0.0)
-    if gap.abs().max() <= tolerance:
+    if gap.abs().max() <= tolerance and not scene.likelihood.counts:
         return None
 
     with seeded(0, gap.device):
-        low, high = scene.likelihood.quantiles(observation.pixels[None], mean[None], given)
+        low, high = scene.likelihood.quantiles(observation.pixels[None], rendering[None], given)
         uniform = low.lerp(high, torch.rand_like(low))[0]
     scores = torch.erfinv((2 * uniform - 1).clamp(-1 + 1e-15, 1 - 1e-15)) * math.sqrt(2)
     seen = torch.ones_like(gap[:1]) if observation.seen is None else observation.seen.float()
+    plain = seen.expand_as(gap) if given.light is None else seen * (given.light == 0)
+    count = float(plain.sum())
+    variance = float((scores * plain).square().sum()) / max(count, 1)
+    shortfall = (1 - variance) * math.sqrt(count / 2)
+    if scene.likelihood.counts and variance < _QUIET and shortfall > 5:
+        cause = (
+            f"the noise has {variance:.2g} of the variance that photons would give it, so the gain "
+            "or the offset is wrong; programs.Camera takes both"
+        )
+        return Misfit(centre, max(gap.shape[1:]), float(gap.mean()), shortfall, cause)
     sides = [side for side in SIDES if side <= min(gap.shape[1:])]
     bound = -NormalDist().inv_cdf(FALSE_ALARMS / (2 * len(sides) * gap.numel()))
     allowed = tolerance * seen
-    if observation.blurred:
+    if textured:
         sides, bound = sides[1:] or sides, _CORRELATION * bound
-        smears = [share * smearing.contrast(mean, radius) for radius, share in _SMEARS.items()]
+        smears = [share * _contrast(mean, radius) for radius, share in _SMEARS.items()]
         smear = reduce(torch.maximum, smears, _TINT * mean.abs().amax(0))
         allowed = allowed.maximum((_SHIFT + smear) * seen)
 
@@ -112,6 +129,14 @@ def _outlandishness(scene: Scene, particle: Scenes) -> float:
         return 0.0
     log_priors = prior.world.run(torch.cat([particle.world, prior.survey_worlds])).log_prior
     return float(log_priors[1:].min() - log_priors[0])
+
+
+def _contrast(pixels: Tensor, radius: int) -> Tensor:
+    """``[1, H, W]``: the widest range of any channel within ``radius`` of each pixel."""
+    extremes = functional.pad(torch.stack([pixels, -pixels]), (radius,) * 4, value=-torch.inf)
+    for dim in (-2, -1):
+        extremes = reduce(torch.maximum, extremes.unfold(dim, 2 * radius + 1, 1).unbind(-1))
+    return extremes.sum(0).amax(-3, keepdim=True)
 
 
 def _integral(planes: Tensor) -> Tensor:

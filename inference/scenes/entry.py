@@ -2,76 +2,172 @@
 
 import copy
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import groupby, islice
 from typing import Any
 
+import numpy as np
 import torch
 
 from guides.guide import Guide, load, shipped
+from inference.learning import fitting
 from inference.particles.loop import Plan
-from inference.scenes.observations import Observation, observe
-from inference.scenes.stamp_scoring import make_scorer
+from inference.scenes import components, sampling, slotwise, threads, weighting
+from inference.scenes.chain import Chain
+from inference.scenes.chain_posterior import ChainPosterior
+from inference.scenes.observations import Observation, observe, sources
+from inference.scenes.program import Program
+from inference.scenes.renewal import Renewal
+from inference.scenes.scoring import Scorer
+from inference.scenes.target import Target
 from programs.context import derive_seed, seeded
-from programs.scene import Scene
+from programs.scene import Scene, unwrap
 
+_CPU = torch.device("cpu")
 PARTICLES, RUNS = 100, 2
-COSTLY_PARTICLES = 32  # where windows are not exact, and every move of smc costs a whole frame
-MAX_SLOTS = 2_000_000  # particles × runs × max_objects
+COSTLY_PARTICLES = 32  # where every move calls torch
+MAX_SLOTS = 2_000_000  # particles × runs × max_objects, in importance sampling
 
 
 def infer(
     method: str,
-    scene: Scene,
+    program: Any,
     observation: Any,
     *,
     guide: Any,
-    particles: int | None,
-    runs: int | None,
     seed: int | None,
     device: torch.device,
     mask: Any,
-    resampling: str,
     **options: Any,
 ) -> Any:
-    """A posterior for one image, or a list of them for a list."""
-    many = isinstance(observation, list | tuple)
-    sources = list(observation) if many else [observation]
-    per_image = many and isinstance(mask, list | tuple)
-    masks = list(mask) if per_image else [mask] * len(sources)
-    if len(masks) != len(sources):
-        raise ValueError(f"there are {len(masks)} masks for {len(sources)} images")
+    """A posterior for one image, or a list of them for a list or a stack."""
+    scene, fixed = unwrap(program) or (program, {})
+    if isinstance(observation, Mapping):
+        if "image" not in observation:
+            raise ValueError(
+                f"a scene's observation needs the site 'image', but has {list(observation)}"
+            )
+        fixed, observation = fixed | dict(observation), None
+    given = fixed.pop("image", None)
+    observation = given if observation is None else observation
+    if "variance" in fixed and "variance" not in scene.sized().prior(_CPU).world.layout:
+        observation = {"image": observation, "variance": fixed.pop("variance")}
+    if method != "smc" and (fixed or scene.max_objects is None):
+        raise ValueError(
+            f"{method} needs a scene with max_objects and no conditions; use inference.smc"
+        )
+    many, total, pairs = sources(observation, mask)
+    if scene.unfitted and total:
+        scene = fitting.fit(scene, observation, seed, mask, None)
     guide = resolve_guide(scene, guide, device)
-    costly = method == "smc" and not getattr(scene.renderer, "exact", True)
-    particles, runs = particles or (COSTLY_PARTICLES if costly else PARTICLES), runs or RUNS
-    if particles * runs * scene.max_objects > MAX_SLOTS:
+    results: list[Any] = []
+    observations = (observe(scene, *pair) for pair in pairs)
+    with threads.Meter(method) as meter, torch.no_grad():
+        for batch in _batches(observations, device):
+            sized, done = scene.sized(batch[0].letterbox.frame), len(results)
+            compiled, stop = Program.of(sized), np.zeros(1, np.int64)
+            targets = [Target(sized, compiled, each, fixed, stop) for each in batch]
+            with seeded(None if seed is None else derive_seed(seed, done), device):
+                if method == "smc":
+                    results += _sample(
+                        targets,
+                        guide,
+                        device,
+                        lambda share, done=done: meter.show((done + share) / total),
+                        **options,
+                    )
+                else:
+                    results += _weigh(method, targets, guide, device, **options)
+            if total > len(results):
+                meter.show(len(results) / total)
+    return results if many else results[0]
+
+
+def _sample(
+    targets: list[Target],
+    guide: Guide | None,
+    device: torch.device,
+    show: Any,
+    *,
+    particles: int | None,
+    runs: int | None,
+    resampling: str,
+    schedule: Any = None,
+) -> list[ChainPosterior]:
+    first, seeds = targets[0], torch.randint(2**62, (len(targets),), device="cpu").tolist()
+    draws, runs = (
+        particles or (COSTLY_PARTICLES if sampling.is_costly(first) else PARTICLES),
+        runs or RUNS,
+    )
+    guesses: list[Any] = [None] * len(targets)
+    if guide is not None:
+        pixels = torch.stack([target.observation.pixels for target in targets]).to(device)
+        guesses = components.guesses(guide, first.program, pixels)
+    workers = torch.get_num_threads() if all(target.compiled for target in targets) else 1
+    sweeper, path = None, first.program.path
+    if device.type == "cuda":
+        from inference.scenes import cuda
+
+        sweeper, path = cuda.sweeper(first, device)
+    renewals = [Renewal.for_runs(target, draws, runs) for target in targets]
+    running: dict[int, list[Chain]] = {}
+    finished: list[int] = []
+
+    def explain(index: int) -> list[sampling.Draws]:
+        share = max(workers // len(targets), 1)
+        chains = running[index] = [
+            Chain(targets[index], derive_seed(seeds[index], run), max(share // runs, 1), sweeper)
+            for run in range(runs)
+        ]
+        found = sampling.sample(chains, guesses[index], draws, share, renewals[index])
+        finished.append(index)
+        del running[index]
+        return found
+
+    def report() -> None:
+        chains = [chain for each in list(running.values()) for chain in each]
+        show(len(finished) + sum(chain.share_done for chain in chains) / runs)
+
+    found = threads.watch(
+        lambda: threads.spread(explain, range(len(targets)), workers, first.stop),
+        first.stop,
+        report,
+    )
+    return [
+        ChainPosterior(target, own, path, (seed, particles, schedule, resampling))
+        for target, own, seed in zip(targets, found, seeds)
+    ]
+
+
+def _weigh(
+    method: str,
+    targets: list[Target],
+    guide: Guide | None,
+    device: torch.device,
+    *,
+    particles: int | None,
+    runs: int | None,
+    resampling: str,
+    **options: Any,
+) -> list[Any]:
+    plan, most = (
+        Plan(particles or PARTICLES, runs or RUNS, device, resampling),
+        targets[0].prior.slots,
+    )
+    if plan.total * most > MAX_SLOTS:
         raise ValueError(
             f"particles × runs × max_objects must be at most {MAX_SLOTS:,}, "
-            f"not {particles} × {runs} × {scene.max_objects}"
+            f"not {plan.particles} × {plan.runs} × {most}"
         )
-    size = _batch_size(scene, particles * runs, device)
-    results: dict[int, Any] = {}
-    for indices, observations in _batches(scene, sources, masks, size):
-        plan = Plan(particles, runs, device, resampling, len(indices))
-        own_seed = None if seed is None else derive_seed(seed, indices[0])
-        with torch.no_grad(), seeded(own_seed, device):
-            scorer = make_scorer(scene, observations, device)
-            posteriors = _method(method)(scorer, observations, guide, plan, **options)
-        results.update(zip(indices, posteriors))
-    return [results[index] for index in range(len(sources))] if many else results[0]
-
-
-def _method(name: str) -> Any:
-    if name == "importance":
-        from inference.scenes.weighting import weigh
-
-        return weigh
-    if name == "score_resample":
-        from inference.scenes.slotwise import resample_by_object
-
-        return resample_by_object
-    from inference.scenes.sampling import sample
-
-    return sample
+    sampler = weighting.weigh if method == "importance" else slotwise.resample_by_object
+    size, results = max(2**17 // (plan.total * most), 1), []
+    for start in range(0, len(targets), size):
+        some = targets[start : start + size]
+        results += sampler(
+            Scorer(some, device), guide, replace(plan, problems=len(some)), **options
+        )
+    return results
 
 
 def resolve_guide(scene: Scene, guide: Any, device: torch.device) -> Guide | None:
@@ -92,21 +188,13 @@ def resolve_guide(scene: Scene, guide: Any, device: torch.device) -> Guide | Non
     return guide
 
 
-def _batch_size(scene: Scene, particles: int, device: torch.device) -> int:
-    """As many images as keep pixels and particles within a fixed amount of memory."""
-    room = 1 if device.type == "cpu" else 32
-    by_pixels = room * 2**19 // (scene.shape[1] * scene.shape[2])
-    return max(min(by_pixels, room * 2**17 // (particles * scene.max_objects)), 1)
-
-
 def _batches(
-    scene: Scene, sources: list[Any], masks: list[Any], size: int
-) -> Iterator[tuple[list[int], list[Observation]]]:
-    """Images that share their quantisation, since that sets the ladder of noise levels."""
-    for start in range(0, len(sources), size):
-        groups: dict[float, dict[int, Observation]] = {}
-        for index in range(start, min(start + size, len(sources))):
-            observation = observe(scene, sources[index], masks[index])
-            groups.setdefault(observation.step, {})[index] = observation
-        for group in groups.values():
-            yield list(group), list(group.values())
+    observations: Iterator[Observation], device: torch.device
+) -> Iterator[list[Observation]]:
+    """Runs of images that share their size and their quantisation, within a fixed memory."""
+    room = 2**19 if device.type == "cpu" else 2**24
+    for ((width, height), _), alike in groupby(
+        observations, lambda each: (each.letterbox.frame, each.step)
+    ):
+        while batch := list(islice(alike, min(max(room // (width * height), 1), 64))):
+            yield batch

@@ -5,83 +5,122 @@ posterior.count_probs
 posterior.fits  # false where the program cannot explain the image; `residual` shows where
 """
 
-from collections.abc import Mapping, Sequence
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from inference.diagnostics.posterior import Calibration, Posterior
-from inference.particles.loop import Outcome, Plan
-from inference.scenes import checking, summaries
-from inference.scenes.matching import Matched, Matcher
+from inference.diagnostics.posterior import Posterior
+from inference.scenes import checking, counting, masks, summaries
+from inference.scenes.catalogue import Catalogue
+from inference.scenes.kernels.state import DEPTH, SITES, X, Y
 from inference.scenes.observations import Observation
-from inference.scenes.scoring import Scorer
+from inference.scenes.program import Program
+from inference.scenes.scoring import rows_of
+from inference.scenes.target import Target
 from programs.batch import Scenes, take
-from programs.likelihoods import RUNG, Scatter
-from programs.prior import Prior
+from programs.likelihoods import Given, Ladder, Scatter
 from programs.scene import Scene
 
 if TYPE_CHECKING:
     import pandas
 
-DOUBTFUL = 0.05
+DOUBTFUL, LIKELY = 0.05, 0.5
+
+
+def values_of(target: Target, scenes: Scenes, runs: int) -> dict[str, Tensor]:
+    """What a draw's objects share, ``[runs, particles, ...]``: the count, the noise and the
+    world."""
+    values = {"count": scenes.count}
+    if isinstance(target.scene.likelihood, Scatter):
+        values["noise"] = target.ladder.scale(scenes.noise)
+    values |= vars(target.prior.world.layout.unpack(scenes.world))
+    return {name: value.unflatten(0, (runs, -1)) for name, value in values.items()}
 
 
 @dataclass(repr=False, eq=False, kw_only=True)
 class ScenePosterior(Posterior):
     """Weighted scenes. ``values`` holds what they share: ``count``, ``noise`` and the world."""
 
-    scene: Scene
+    scene: Scene  #: with the image's size, if it had none
+    program: Program
     observation: Observation
+    ladder: Ladder
     particles: Scenes  #: run by run. One without weight may hold anything
+    path: str  #: "compiled", or which parts of the program were called back in Python, and why
+    power: float = 1.0  #: of the likelihood: under ``Textured``, the share of independent pixels
 
     @cached_property
     def count_probs(self) -> Tensor:
-        """P(0 objects), ..., P(``max_objects``)."""
+        """P(0 objects), ..., P(``max_objects``); with no cap, up to the most in any draw."""
         most = self.scene.max_objects
-        counts = self.values["count"].flatten().clamp(max=most)
-        return counts.bincount(self.weights.flatten(), most + 1)
+        counts = self.values["count"].flatten()
+        counts = counts if most is None else counts.clamp(max=most)
+        return counts.bincount(self.weights.flatten(), (most or 0) + 1)
+
+    def count_in(self, region: Any = None, probability: float = 0.9) -> counting.Count:
+        """How many objects lie in a region, with a central interval of at least this probability.
+
+        ``region`` is a box (left, top, right, bottom) or a boolean mask, in the file's pixels. By
+        default it is the whole image, which leaves out any object beyond its edge.
+        """
+        catalogue, box = self.catalogue, self.observation.letterbox
+        x, y = box.to_source([catalogue.rows[:, X], catalogue.rows[:, Y]])  # type: ignore[list-item]
+        draws = catalogue.draw[counting.inside(region, x, y, box.source)]
+        counts = np.bincount(draws, minlength=len(catalogue.counts))
+        return counting.Count.of(counts, catalogue.weights, probability)
 
     def best(self) -> list[dict[str, Any]]:
-        """The objects of the most central particle of the likeliest count, in paint order.
-
-        Each has its sites, with continuous ones as means over the particles' matching objects;
-        their ``sd``; its ``pixel`` in the file; and its ``confidence``, the probability of a
-        matching object with the same labels.
-        """
-        return summaries.describe(self._matcher, self._best, self.observation.letterbox)
+        """The catalogue that the draws agree on: ``objects(0.5)``."""
+        return self._describe(self._best)
 
     def objects(self, min_confidence: float = DOUBTFUL) -> list[dict[str, Any]]:
-        """Every object that is at least this likely, in :meth:`best` or not; surest first."""
-        matched = self._likely(min_confidence)
-        return summaries.describe(self._matcher, matched, self.observation.letterbox)
+        """Every object that is at least this likely: the surest first, and otherwise in paint
+        order.
 
-    def label_probs(self, min_confidence: float | None = None) -> list[dict[str, dict[Any, float]]]:
-        """``{site: {label: probability}}`` for each object, given that it is there.
-
-        The objects are those of :meth:`best`, or of :meth:`objects` with this ``min_confidence``.
+        Each has its sites, with continuous ones and each ``pyro.deterministic`` as means over the
+        draws that have it; their ``sd``; its ``pixel`` in the file; and its ``confidence``, the
+        probability that it exists with those labels.
         """
-        matched = self._best if min_confidence is None else self._likely(min_confidence)
-        return summaries.label_probs(self._matcher, matched)
+        return self._describe(self._likely(min_confidence))
+
+    def label_probs(self, min_confidence: float = LIKELY) -> list[dict[str, dict[Any, float]]]:
+        """``{site: {label: probability}}`` for each of those objects, given that it is there."""
+        return summaries.label_probs(
+            self.program.prior, self.catalogue, self._likely(min_confidence)
+        )
 
     def boxes(self) -> list[list[float]]:
         """Left, top, right and bottom of each object of :meth:`best`, hidden parts included, in
         the file's pixels."""
-        box = self.observation.letterbox
-        corners = summaries.boxes(self.scene, self.central).view(-1, 2).tolist()
+        box, objects = self.observation.letterbox, self._moments[0][self._best]
+        corners = masks.boxes(self.program.prior, objects, self.central.world).view(-1, 2).tolist()
         inside = [
             [min(max(value, 0.0), float(size)) for value, size in zip(point, box.source)]
             for point in map(box.to_source, corners)
         ]
         return [first + second for first, second in zip(inside[::2], inside[1::2])]
 
+    def labels(self) -> np.ndarray:
+        """A label image in the file's pixels: 0 for the background, and n for ``best()[n - 1]``.
+
+        Each object is drawn alone at its mean, and claims the pixels where it has over 1/e of its
+        own greatest contrast. The greater share wins a pixel or, where paint order matters, the
+        upper object.
+        """
+        objects, catalogue = self._moments[0][self._best], self.catalogue
+        depths = torch.from_numpy(catalogue.mean(catalogue.rows[:, DEPTH])[self._best])
+        frame = masks.labels(self.program.prior, objects, depths, self.central.world)
+        return masks.to_source(frame, self.observation.letterbox)
+
     @cached_property
     def central(self) -> Scenes:
-        """The one particle behind :meth:`best`, :attr:`reconstruction` and :attr:`fits`."""
-        return self.particles[self._weighty[self._centre, None]]
+        """The draw that is most like :meth:`best`. It is behind ``reconstruction`` and ``fits``."""
+        return self.particles[self._weighty[self.catalogue.central(), None]]
 
     @property
     def image(self) -> Tensor:
@@ -90,24 +129,30 @@ class ScenePosterior(Posterior):
 
     @cached_property
     def reconstruction(self) -> Tensor:
-        """``[C, H, W]``: the best scene, rendered without noise."""
-        return self.scene.render(self.central)[0]
+        """``[C, H, W]``: the central draw, rendered without noise, in the image's units."""
+        return self.scene.likelihood.to_pixels(self._rendering, self._given(self.central))[0]
+
+    @cached_property
+    def _rendering(self) -> Tensor:
+        return self.scene.render(self.central)
 
     @cached_property
     def residual(self) -> Tensor:
-        """``[C, H, W]``: the image less its reconstruction; zero where it is masked."""
-        return checking.residual(self.observation, self.reconstruction)
+        """``[C, H, W]``: the image less its mean under the central draw, which allows for noise
+        that is clipped. It is zero where the image is masked."""
+        mean = self.scene.likelihood.expected(self._rendering, self._given(self.central))
+        return checking.masked(self.observation, self.image - mean[0])
 
     @cached_property
     def misfit(self) -> checking.Misfit | None:
-        """The worst patch that the best scene does not explain, if there is one."""
-        parts = self.scene, self.observation, self.central, self.reconstruction
-        return checking.worst_misfit(*parts)
+        """The worst patch that the central draw does not explain, if there is one."""
+        parts = self.scene, self.observation, self.central, self._rendering[0]
+        return checking.worst_misfit(*parts, self._given(self.central), self.power < 1)
 
     @property
     def fits(self) -> bool:
-        """Whether the best scene explains the image. At most 1% of the program's own images fail
-        when inference is right."""
+        """Whether the scene explains the image. At most 1% of the program's own images fail when
+        inference is right."""
         return self.misfit is None
 
     def sample(self, draws: int | None = None, *, seed: int | None = None) -> dict[str, Any]:
@@ -116,52 +161,68 @@ class ScenePosterior(Posterior):
         Sites are as in the Pyro model, where the first ``count`` rows of a per-object site are
         used. ``"objects"`` has those rows as plain values.
         """
-        rows = self._draw_rows(draws or 1, seed)
-        scenes, most = self.particles[rows], self.scene.max_objects
+        rows, prior = self._draw_rows(draws or 1, seed), self.program.prior
+        scenes = self.particles[rows]
+        most = self.scene.max_objects or max(int(scenes.count.max()), 1)
         order = scenes.paint_order()[:, :most]
         used = take(scenes.objects, order)[take(scenes.present, order)]
-        padded = self._prior.survey[0].repeat(len(rows), most, 1)
+        padded = prior.survey[0].repeat(len(rows), most, 1)
         padded[torch.arange(most, device=rows.device) < scenes.count[:, None]] = used
         described = iter(self.scene.describe(used))
         sites: dict[str, Any] = {
             "objects": [[next(described) for _ in range(n)] for n in scenes.count.tolist()],
             **{name: value.flatten(0, 1)[rows] for name, value in self.values.items()},
-            **vars(self._prior.each.layout.unpack(padded)),
+            **vars(prior.each.layout.unpack(padded)),
         }
         return {name: value[0] for name, value in sites.items()} if draws is None else sites
 
-    @property
-    def _prior(self) -> Prior:
-        return self.scene.prior(self.weights.device)
+    @cached_property
+    def catalogue(self) -> Catalogue:
+        scenes, weights = self.particles, self.weights.flatten()
+        if len(self._weighty) < len(weights):
+            scenes, weights = scenes[self._weighty], weights[self._weighty]
+        rows, area = rows_of(self.program.prior, scenes), math.prod(self.program.prior.size)
+        return Catalogue(
+            rows, scenes.count.numpy(), weights.numpy(), self.program.coordinates, area
+        )
+
+    def _given(self, scenes: Scenes) -> Given:
+        scale = self.ladder.scale(scenes.noise).view(-1, 1, 1, 1)
+        world, maps = (
+            self.program.prior.world_record(scenes.world),
+            self.observation.maps(self.scene.likelihood),
+        )
+        return Given(scale, self.observation.step, world, True, **maps)
 
     @cached_property
     def _weighty(self) -> Tensor:
         return self.weights.flatten().nonzero()[:, 0]
 
     @cached_property
-    def _matcher(self) -> Matcher:
-        rows = self._weighty
-        return Matcher(self.scene, self.particles[rows], self.weights.flatten()[rows])
+    def _moments(self) -> tuple[Tensor, Tensor, np.ndarray]:
+        return summaries.moments(self.program.prior, self.catalogue)
 
     @cached_property
-    def _centre(self) -> int:
-        return self._matcher.central(int(self.count_probs.argmax()))
+    def _derived(self) -> summaries.Derived:
+        worlds = self.particles.world[self._weighty]
+        return summaries.derived(self.program.prior, self.catalogue, worlds)
 
     @cached_property
-    def _best(self) -> Matched:
-        return self._matcher.follow(self._centre)
+    def _best(self) -> np.ndarray:
+        return self.catalogue.likely(LIKELY)
 
-    def _likely(self, least: float) -> Matched:
+    def _likely(self, least: float) -> np.ndarray:
         if not 0 <= least <= 1:
             raise ValueError(f"min_confidence is a probability, not {least}")
-        matched = self._matcher.others(self._best, least)
-        confidence, order = (matched.same.double() @ self._matcher.weights).sort(
-            descending=True, stable=True
-        )
-        return matched[order[confidence >= least - 1e-9]]
+        return self.catalogue.likely(least)
+
+    def _describe(self, entries: np.ndarray) -> list[dict[str, Any]]:
+        parts = (part[entries] for part in (*self._moments, self.catalogue.confidence))
+        derived = {name: (m[entries], s[entries]) for name, (m, s) in self._derived.items()}
+        return summaries.describe(self.scene, self.observation.letterbox, derived, *parts)
 
     def _value(self, name: str) -> Tensor:
-        if name in self._prior.each.layout.names:
+        if name in self.program.prior.each.messages:
             raise ValueError(
                 f"site {name!r} belongs to each object, and a scene's objects have no order to "
                 "average over; best() and objects() give each object's mean and sd"
@@ -169,41 +230,63 @@ class ScenePosterior(Posterior):
         return super()._value(name)
 
     def _identities(self) -> Tensor:
-        objects = self.particles.objects.where(self.particles.present[..., None], 0.0)
-        objects = take(objects, self.particles.paint_order())
-        return torch.cat([super()._identities(), objects.view(*self.weights.shape, -1)], -1)
+        objects = self.particles.objects.double().where(self.particles.present[..., None], 0.0)
+        sums = torch.cat([objects.sum(1), objects.square().sum(1)], 1)
+        return torch.cat([super()._identities(), sums.view(*self.weights.shape, -1)], -1)
 
     def _is_continuous(self) -> bool:
         """Particles that agree have collapsed only if they hold something continuous."""
-        objects = self.count_probs[0] < 0.5 and not self._prior.columns.discrete.all()
-        return bool(objects or not self._prior.world_columns.discrete.all())
+        prior = self.program.prior
+        objects = self.count_probs[0] < 0.5 and not prior.columns.discrete.all()
+        return bool(objects or not prior.world_columns.discrete.all())
 
-    def _disagreements(self) -> list[str]:
-        found = super()._disagreements()
-        by_run = (self.weights / self.weights.sum(1, keepdim=True))[self._alive]
-        if "noise" in self.values:  # its posterior can be narrower than a rung
-            levels = (by_run * self.values["noise"][self._alive].log()).nansum(1)
-            if levels.max() - levels.min() < 2 * RUNG:
-                found = [doubt for doubt in found if not doubt.endswith("'noise'")]
-        same = self.weights.new_zeros(len(self._best), self.weights.numel())
-        same[:, self._weighty] = self._best.same.double()
-        confidence = (same.unflatten(1, self.weights.shape)[:, self._alive] * by_run).sum(-1)
-        if split := int((confidence.amax(1) - confidence.amin(1) > 0.5).sum()):
-            found.append(f"the runs disagree about {split} of the objects")
-        return found
+    def _observed(self) -> dict[str, Tensor]:
+        return {"image": checking.masked(self.observation, self.image, math.nan)}
+
+    def _predict(self, rows: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        likelihood, step, replicas, terms = self.scene.likelihood, self.observation.step, [], []
+        for chunk in rows.flatten().split(max(2**20 // self.image.numel(), 1)):
+            scenes = self.particles[chunk]
+            means, given = self.scene.render(scenes), self._given(scenes)
+            drawn = likelihood.sample(means, given)
+            replicas.append((drawn.clamp(0, 1) / step).round() * step if step else drawn)
+            own = likelihood.log_prob(self.image[None], means, given) + likelihood.constant(
+                self.image
+            )
+            terms.append(checking.masked(self.observation, own.float()))
+        return tuple(
+            {"image": torch.cat(part).unflatten(0, rows.shape)} for part in (replicas, terms)
+        )  # type: ignore[return-value]
+
+    def _prior(self, draws: int) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        scenes = self.program.prior.sample(draws, self.scene.ladder())
+        sites = {
+            "count": scenes.count,
+            **vars(self.program.prior.world.layout.unpack(scenes.world)),
+        }
+        return {name: value[None] for name, value in sites.items()}, {
+            "image": self.scene.observe(scenes)[None]
+        }
 
     def _extra_groups(self, rows: Tensor) -> dict[str, Any]:
+        """Each likely object's sites. A draw that lacks it has ``present`` 0, and the mean's
+        values, so that ArviZ's summaries are finite; its sd is then too small by the root of
+        its chance."""
         from inference.diagnostics.arviz import dataset
 
-        matched, layout = self._matcher.others(self._best, DOUBTFUL), self._prior.each.layout
-        kept = matched.found.double() @ self._matcher.weights >= DOUBTFUL
-        kept[: len(self._best)] = True
-        matched, columns = matched[kept], torch.searchsorted(self._weighty, rows)
-        found = matched.found.T[columns]
-        values = matched.values.transpose(0, 1)[columns].where(found[..., None], torch.nan)
+        catalogue, layout = self.catalogue, self.program.prior.each.layout
+        entries = catalogue.likely(DOUBTFUL)
+        places = np.full(catalogue.size, len(entries))
+        places[entries] = np.arange(len(entries))
+        at = catalogue.draw, places[catalogue.entry]
+        found = np.zeros((len(catalogue.counts), len(entries) + 1), bool)
+        values = np.zeros((*found.shape, layout.width), self.particles.objects.numpy().dtype)
+        values[:, :-1] = self._moments[0][entries].numpy()
+        found[at], values[at] = True, catalogue.rows[:, SITES:]
+        draws = torch.searchsorted(self._weighty, rows).numpy()
+        found, values = found[draws, :-1], values[draws, :-1]
         sites = {
-            site.name: values[..., site.columns].reshape(*found.shape, *site.example.shape)
-            for site in layout
+            s.name: values[..., s.columns].reshape(*found.shape, *s.example.shape) for s in layout
         }
         dims = {n: ["xy"] for n, v in sites.items() if n == "position" and v.shape[3:] == (2,)}
         leading = ["chain", "draw", "object"]
@@ -211,19 +294,35 @@ class ScenePosterior(Posterior):
 
     def to_pandas(self) -> "pandas.DataFrame":
         """One row for each object of :meth:`best`, and one column for each number."""
-        return summaries.table(self._prior, self.best())
+        return summaries.table(self.program.prior, self.best())
+
+    def _title(self) -> str:
+        return super()._headline()[0]
 
     def _headline(self) -> list[str]:
-        likely = [(n, p) for n, p in enumerate(self.count_probs.tolist()) if p >= 0.005]
-        likely = sorted(sorted(likely, key=lambda pair: -pair[1])[:5])
-        lines = [*super()._headline(), "fits"]
+        lines = [
+            self._title(),
+            "converged" if self.converged else "NOT CONVERGED: " + "; ".join(self.doubts),
+        ]
+        lines += [f"tempered: {self.calibration}"] * (self.calibration is not None)
+        lines += [f"path: {self.path}", "fits"]
         if self.misfit is not None:
             lines[-1] = "DOES NOT FIT: worst at x = {:.0f}, y = {:.0f}".format(*self.misfit.pixel)
-            if self.count_probs[-1] > 0.5:
+            if self.misfit.cause:
+                lines[-1] = f"DOES NOT FIT: {self.misfit.cause}"
+            if self.scene.max_objects and self.count_probs[-1] > 0.5:
                 lines[-1] += "; the count is at max_objects"
-        lines.append("count: " + ", ".join(f"{n} ({p:.0%})" for n, p in likely))
+        likely = [(n, p) for n, p in enumerate(self.count_probs.tolist()) if p >= 0.005]
+        counts = ", ".join(f"{n} ({p:.0%})" for n, p in likely)
+        lines.append(
+            f"count: {counts}"
+            if len(likely) <= 5
+            else f"count: {self.mean('count'):.1f} ± {self.sd('count'):.1f}"
+        )
         if "noise" in self.values:
             lines[-1] += f"; noise: {self.mean('noise'):.3g}"
+        if self.power < 1:
+            lines[-1] += f"; the likelihood's power: {self.power:.3g}"
         return lines
 
     def __repr__(self) -> str:
@@ -231,45 +330,3 @@ class ScenePosterior(Posterior):
 
     def _repr_html_(self) -> str:
         return summaries.strip(self.image, self.reconstruction) + super()._repr_html_()
-
-
-def collect(
-    scorer: Scorer,
-    observations: Sequence[Observation],
-    scenes: Scenes,
-    outcome: Outcome,
-    plan: Plan,
-    history: Mapping[str, Tensor] | None = None,
-    warnings: Sequence[Sequence[str]] | None = None,
-    calibrations: Sequence[Calibration | None] | None = None,
-) -> list[ScenePosterior]:
-    """One posterior for each image, from particles ordered by image, then run, then particle.
-
-    ``outcome`` and ``history`` are by population, ``warnings`` and ``calibrations`` by image.
-    """
-    parts = scenes.objects, scenes.present, scenes.depth, scenes.world, scenes.noise
-    scenes, layout = Scenes(*parts).to("cpu"), scorer.prior.world.layout
-    shape, posteriors = (plan.runs, plan.particles), []
-    for index, observation in enumerate(observations):
-        runs = slice(index * plan.runs, (index + 1) * plan.runs)
-        own = scenes[runs.start * plan.particles : runs.stop * plan.particles].clone()
-        values = {"count": own.count.view(shape)}
-        if isinstance(scorer.likelihood, Scatter):
-            values["noise"] = scorer.ladder.scale(own.noise).view(shape)
-        values |= vars(layout.unpack(own.world.unflatten(0, shape)))
-        result = outcome[runs]
-        stages = result.ess.shape[1]
-        posteriors.append(
-            ScenePosterior(
-                values,
-                result,
-                {name: rows[runs, :stages].cpu() for name, rows in (history or {}).items()},
-                labels=layout.labels,
-                calibration=calibrations[index] if calibrations else None,
-                warnings=list(warnings[index]) if warnings else [],
-                scene=scorer.scene,
-                observation=observation,
-                particles=own,
-            )
-        )
-    return posteriors

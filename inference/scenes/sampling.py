@@ -1,165 +1,178 @@
-"""Tempered SMC for scenes: from the frozen proposal to the posterior."""
+"""The posterior of a scene: a search, and then a long chain of exact moves, for each run."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from guides.guide import Guide
-from inference.particles import loop
-from inference.particles.loop import Plan
-from inference.particles.tempering import Tempering
-from inference.scenes import polishing
-from inference.scenes.exploring import Explorer
-from inference.scenes.freezing import freeze
-from inference.scenes.moves import Mover
-from inference.scenes.observations import Observation
-from inference.scenes.posterior import ScenePosterior, collect
-from inference.scenes.proposal import Particles, Proposal
-from inference.scenes.scoring import Scorer
-from inference.scenes.searching import search
-from inference.scenes.splitting import split_or_merge
-from inference.scenes.traits import traits_of
+from inference.scenes import threads, warmup
+from inference.scenes.chain import Chain, Job
+from inference.scenes.components import Guess
+from inference.scenes.kernels import jobs
+from inference.scenes.kernels.state import DEPTH, SITES
+from inference.scenes.renewal import INTERVAL, Renewal
+from inference.scenes.target import Target
 
-_MOST_STAGES = 40
-_MOST_FRUGAL_STAGES = 8
-_MOST_COSTLY_STAGES = 12  # where every move redraws whole frames
-_SPARE_SLOTS = 6
-_WALL = -1e11  # beyond any likelihood, yet a double still holds its sum with one to 1e-4 nats
+#: The microseconds of moves for each object between two draws, and the bounds on their number.
+_MICROSECONDS, _FEWEST, _MOST = 8.0, 3.0, 60.0
+_BLENDING = 4.0  # times as many where light adds, since neighbours then trade light and count
+_CROWD = 200  # objects, past which the effort for each falls, to a quarter
+_CENSORED = 2.5  # how many times the cost of a pixel that may be clipped
+_COSTLY = 100.0  # microseconds: moves that cost more are fewer still
+_WORLD_SHARE, _NOISE_SHARE = 0.4, 0.15  # of the time that the objects take
+_WARM_ROUNDS = 32
+_FEW = 30  # objects, past which whole scenes are not compared
+_SEARCHES, _HOPELESS = 4, 3.0  # the most that a run makes; and how far behind it then gives up
+_BLOCK = 2**22  # numbers in the draws that a chain keeps at full precision, before handing them on
 
 
-class SceneTempering(Tempering):
-    def __init__(self, proposal: Proposal, plan: Plan, schedule: Sequence[float] | None) -> None:
-        super().__init__(plan, schedule=schedule)
-        self.proposal, self.scorer = proposal, proposal.scorer
-        self.traits, self.boxed = traits_of(self.scorer), False
-        self.particles, self.start = proposal.sample(plan.runs * plan.particles)
-        allowed = (self.particles.potential > -torch.inf).view(plan.problems, -1).double().mean(1)
-        if allowed.min() < 0.25:
-            # Objects that touch make most draws forbidden. Tempering can wear down a finite wall.
-            proposal.wall = _WALL
-            self.particles, self.start = proposal.sample(plan.runs * plan.particles)
-        self.max_stages = _MOST_STAGES if self.scorer.exact else _MOST_COSTLY_STAGES
-        if polishing.applies(self.scorer):
-            self.max_stages = _MOST_FRUGAL_STAGES
+@dataclass
+class Draws:
+    """One run's scenes."""
 
-    def initial_log_weights(self) -> Tensor:
-        return self.start.view(self.plan.shape)
+    objects: np.ndarray  #: every scene's in turn: their sites, and then their depth
+    counts: np.ndarray
+    worlds: np.ndarray  #: rows
+    axes: np.recarray  #: with their tuned widths
+    world_axes: np.recarray
+    directions: np.ndarray
+    power: float
+    acceptance: float
+    #: How much likelier one object more than the cap would be than the cap, where the chain was
+    #: there.
+    pressure: float
+    followed: bool = False  #: whether it started from another run's scene
 
-    def log_ratio(self) -> Tensor:
-        return self.proposal.log_densities(self.particles)[1]
 
-    def resample(self, rows: Tensor) -> None:
-        self.particles = self.particles[rows]
+def move_cost(target: Target) -> float:
+    """In microseconds. Where windows are not exact, a good share of moves cost a whole frame."""
+    program = target.program
+    whole = 0.0 if program.renderer.exact else 0.3 * program.cost(math.prod(target.prior.size))
+    return program.cost(program.window * (_CENSORED if target.step else 1)) + whole
 
-    def blame(self, population: int) -> str:
-        if (self.particles.potential.view(self.plan.shape)[population] == -torch.inf).all():
-            return "the interaction forbids every scene that was proposed"
-        return "site 'image' is impossible, or undefined, under every scene that was proposed"
 
-    @contextmanager
-    def moving(self, rows: Tensor) -> Iterator[Mover]:
-        """A mover for these particles, which then have their boxes and slots for births."""
-        particles = self.particles
-        if not self.boxed:
-            particles.boxes = self.scorer.hypotheses(particles, particles.image).boxes
-            self.boxed = True
-        wanted = min(int(particles.count.max()) + _SPARE_SLOTS, self.scorer.prior.slots)
-        if (more := wanted - particles.present.shape[1]) > 0:
-            for name in Particles.BY_SLOT:
-                values = getattr(particles, name)
-                setattr(particles, name, torch.cat([values, *[values[:, :1]] * more], 1))
-            particles.present[:, -more:] = False
-        mover = Mover(self.proposal, particles[rows], self.beta[rows // self.plan.particles])
-        yield mover
-        particles[rows] = mover.now
+def is_costly(target: Target) -> bool:
+    return move_cost(target) > _COSTLY
 
-    def mutate(self, populations: Tensor) -> Tensor:
-        stage = len(self.betas)
-        with self.moving(self.plan.rows(populations)) as mover:
-            if polishing.applies(self.scorer):
-                self._move_frugally(mover, stage)
-            else:
-                self._move(mover, stage)
-            if self.scorer.ladder.rungs > 1 and stage % 3 == 0:
-                mover.step_noise()
-        return (mover.accepted / mover.attempts).view(len(populations), -1).mean(1)
 
-    def _move(self, mover: Mover, stage: int) -> None:
-        mover.shuffle(walk=False)
-        mover.exchange()
-        if not self.traits.gridded:
-            for walk in (True, False, True) if self.scorer.exact else (True,):
-                mover.shuffle(walk)
-        if self.scorer.exact or stage % 3 == 0:
-            mover.roam()
-        if self.scorer.prior.has_world and (stage % 2 or not self.scorer.exact):
-            mover.step_world(walk=stage % 4 > 1)
+def frame_cost(target: Target, count: float) -> float:
+    program = target.program
+    drawing = count * program.cost(program.window) / 2 if program.renderer.exact else 0.0
+    return (
+        drawing
+        + program.cost(math.prod(target.prior.size))
+        + 60 * target.status["varying_backdrop"][0]
+    )
 
-    def _move_frugally(self, mover: Mover, stage: int) -> None:
-        """Each move costs a whole frame, and the proposal is close, so each redraws much."""
-        mover.redraw()
-        if self.scorer.prior.has_world:
-            mover.step_world(walk=False)
-        if stage % 4 == 2:
-            mover.exchange()
-        if stage % 4 == 0:
-            mover.roam()
 
-    def diversify(self, log_weights: Tensor) -> None:
-        """Frugal stages leave copies among few particles, so these move on at the posterior."""
-        alive = (log_weights.flatten() > -torch.inf).nonzero()[:, 0]
-        with self.moving(alive) as mover:
-            for _ in range(2 * self.scorer.prior.has_world):
-                mover.step_world(walk=False)
-        hidden = alive[self.proposal.hidden[self.particles.image[alive]]]
-        if len(hidden):
-            with self.moving(hidden) as mover:
-                for _ in range(6):
-                    mover.roam()
-                    mover.redraw()
+def round_of_moves(chain: Chain, count: float, share: float = 1.0) -> list[Job]:
+    """The jobs between two draws, for a scene of about ``count`` objects."""
+    target, status, cost = chain.target, chain.status, move_cost(chain.target)
+    budget = _MICROSECONDS * (_BLENDING if status.additive else 1)
+    fewest = _FEWEST * min(max(_COSTLY / cost, 0.2), 1)
+    effort = share * min(max(budget / cost, fewest), _MOST)
+    effort *= min(max(math.sqrt(_CROWD / (count + 1)), 0.25), 1)
+    expected = chain.state.weights[:, 1].sum()
+    status.idle = (max(count - expected, 0) + 0.1 * count + 1) / (status.width * status.height)
+    time, found = effort * cost * (count + 1), chain.on_tiles(jobs.SWEEP, effort)
+    if sites := len(chain.world_axes) - (status.rungs > 1):
+        steps = _WORLD_SHARE * time / frame_cost(target, count)
+        found += [(jobs.STEP_WORLD, 0, min(max(steps, 1 + (sites > 1)), 4 * sites))]
+    if status.rungs > 1:
+        steps = _NOISE_SHARE * time / (0.002 * target.seen + 1)
+        found += [(jobs.STEP_NOISE, 0, min(max(steps, 0.1), 4))]
+    return found
 
-    def settle_counts(self, log_weights: Tensor) -> None:
-        """Where an object could hide in noise or in another's light, keep moving at the posterior.
 
-        The proposal has next to no mass on such scenes, so the stages reach them only at the end.
-        """
-        adds = self.traits.amplitude is not None
-        doubtful = self.proposal.hidden | (adds and not self.scorer.prior.interaction)
-        doubtful = doubtful[self.particles.image] & (log_weights.flatten() > -torch.inf)
-        if not doubtful.any() or (self.scorer.windowed and not self.scorer.exact):
-            return
-        # Each object needs a few tries at a split.
-        counts = self.particles.count.view(self.plan.problems, -1).float().mean(1)
-        rounds = (1 + adds * counts / 2)[self.particles.image].long() * doubtful
-        for done in range(int(rounds.max())):
-            with self.moving((rounds > done).nonzero()[:, 0]) as mover:
-                for turn in range(6):
-                    if adds:
-                        split_or_merge(mover)
-                    if turn % 2 or not adds:
-                        mover.exchange()
-                if done % 2 == 0:
-                    mover.shuffle(walk=not self.traits.gridded)
+def warm_up(chain: Chain, guess: Guess | None, rounds: int, later: int = 0) -> list[Job]:
+    """After the search, tune the moves for so many rounds, and return the jobs of one more."""
+    warmup.fit_proposal(chain, guess)
+    chain.do([(jobs.RETILE, 0, 0), (jobs.REPAINT, 0, 0)])
+    chain.progress, chain.status.done = 0.3, 0
+    warmup.fit_directions(chain)
+    for rate in (3.0, 1.5):
+        moves = round_of_moves(chain, chain.tiles.count.sum())
+        chain.job_share = 0.7 / ((rounds + later) * (len(moves) + 1))
+        chain.do([*moves, (jobs.TUNE, 0, rate)] * (rounds // 2))
+    return round_of_moves(chain, chain.tiles.count.sum())
+
+
+def _draw(chain: Chain, guess: Guess | None, draws: int, renew: Renewal | None) -> Draws:
+    target, status, total = chain.target, chain.status, 0
+    rounds = _WARM_ROUNDS // (4 if is_costly(target) else 1 if status.additive else 2)
+    moves, count = warm_up(chain, guess, rounds, draws), chain.tiles.count.sum()
+    chain.tiles.tried = chain.tiles.accepted = chain.tiles.pressure = chain.tiles.presses = 0
+    parts, block = [], max(_BLOCK // ((count + 1) * chain.state.rows.shape[1]), 1)
+    block = min(block, INTERVAL) if renew else block
+    while total < draws:
+        status.filled = status.recorded = 0
+        chain.do(
+            np.tile([*moves, (jobs.RECORD, 0, 0)], (min(block, draws - total), 1)),
+            [(jobs.REPAINT, 0, 0)],
+        )
+        rows, counts, worlds = chain.held()
+        objects = np.concatenate([rows[:, SITES:], rows[:, DEPTH, None]], 1)
+        parts.append((objects.astype(target.prior.survey.numpy().dtype), counts, worlds.copy()))
+        total += len(counts)
+        if renew:
+            renew(chain)
+    tiles = chain.tiles
+    pressure = (status.most + 1) * tiles.pressure.sum() / max(tiles.presses.sum(), 1)
+    pressure = max(pressure, math.expm1(min(status.wanted, 30)))
+    objects, counts, worlds = map(np.concatenate, zip(*parts))
+    tuning = chain.axes, chain.world_axes, chain.state.directions
+    acceptance = tiles.accepted.sum() / max(tiles.tried.sum(), 1)
+    return Draws(objects, counts, worlds, *tuning, status.power, acceptance, pressure)
+
+
+def _lagging(chains: list[Chain], margin: float) -> tuple[Chain, list[int]]:
+    """The chain with the best scene, and those with other objects that are worse by so many times
+    the scatter that chance gives a search."""
+    power = max(
+        chain.status.power for chain in chains
+    )  # the best fit's, so that all share a target
+    for chain in chains:
+        chain.status.power = power
+    if len(chains[0].tiles) > 1 or chains[0].status.count > _FEW:  # each is best somewhere
+        return chains[0], []
+    scores = [chain.do([(jobs.ASSESS, 0, 0)]) for chain in chains]
+    leader = chains[int(np.argmax(scores))]
+    least = max(scores) - margin * (6 + leader.status.count)
+    behind = [index for index, score in enumerate(scores) if score < least]
+    return leader, [index for index in behind if chains[index].census() != leader.census()]
 
 
 def sample(
-    scorer: Scorer,
-    observations: list[Observation],
-    guide: Guide | None,
-    plan: Plan,
-    schedule: Sequence[float] | None = None,
-) -> list[ScenePosterior]:
-    pilot = search(Explorer(scorer), guide)
-    stages, frugal = SceneTempering(freeze(pilot), plan, schedule), polishing.applies(scorer)
-    if frugal and polishing.hopeless(scorer, pilot.view).all():  # nothing to be exact about
-        stages.max_stages, frugal = 1, False
-    outcome = loop.run(stages, plan)
-    stages.settle_counts(outcome.log_weights)
-    if frugal:
-        stages.diversify(outcome.log_weights)
-    starts = range(0, plan.populations, plan.runs)
-    warnings = [stages.warnings(slice(start, start + plan.runs)) for start in starts]
-    scenes = stages.particles.plain()
-    return collect(scorer, observations, scenes, outcome, plan, stages.history(), warnings)
+    chains: list[Chain],
+    guess: Guess | None,
+    draws: int,
+    workers: int,
+    renewals: Sequence[Renewal | None],
+) -> list[Draws]:
+    """Independent runs, each with its own search.
+
+    One that ends far behind another starts again, knowing nothing of it. If it never comes close,
+    its scene has no weight to speak of: it takes the leader's, and the posterior has a doubt.
+    """
+    target, waiting = chains[0].target, list(range(len(chains)))
+    for attempt in range(1 if is_costly(target) else _SEARCHES):
+        for index in waiting * (attempt > 0):
+            chains[index] = chains[index].anew()
+        threads.spread(
+            lambda index: warmup.search(chains[index], guess), waiting, workers, target.stop
+        )
+        if not (waiting := _lagging(chains, 1)[1]):
+            break
+    leader, lost = _lagging(chains, _HOPELESS) if waiting else (chains[0], [])
+    for index in lost:
+        chains[index].follow(leader)
+    found = threads.spread(
+        lambda run: _draw(chains[run], guess, draws, renewals[run]),
+        range(len(chains)),
+        workers,
+        target.stop,
+    )
+    for index in lost:
+        found[index].followed = True
+    return found

@@ -51,7 +51,7 @@ class SlotProposal:
         self.prior, self.guide, self.doubt = scorer.prior, guide, doubt
         images, most = len(scorer.pixels), self.prior.slots
         self.image = torch.arange(plan.total, device=plan.device) // (plan.total // images)
-        presence = scorer.constant.new_full((images, most), 0.5)
+        presence = torch.full((images, most), 0.5, dtype=torch.float64, device=plan.device)
         if guide is not None:
             slots = self.slots = guide(scorer.pixels, most)
             presence, order = slots.presence.double().sort(descending=True)
@@ -165,6 +165,7 @@ class SlotProposal:
     def log_ratio(self, scenes: Scenes, sceptical: Tensor) -> Tensor:
         """``log prior + log r - log q`` of finished scenes."""
         prior, world = self.prior, self.usable(scenes.world)
+        scenes_world = world
         order = scenes.paint_order()[:, : int(scenes.count.max())]
         present, objects = take(scenes.present, order), take(scenes.objects, order)
         rows, places = present.nonzero(as_tuple=True)
@@ -192,12 +193,11 @@ class SlotProposal:
         log_odds.index_add_(0, rows[far], error[:, 0])
 
         world_prior, world_q = self.world_terms(scenes.world)
-        counts = scenes.count.clamp(max=prior.slots + 1)
-        log_prior = world_prior + log_each + prior.log_set_counts[counts]
+        log_prior = world_prior + log_each + prior.log_set_count(scenes.count, scenes_world)
         log_q = world_q + log_odds + (-self.presence).log1p().sum(1)[self.image]
         log_q -= self._totals.logsumexp(1)[guided]
         if share := self.doubt.sceptics:  # who ignore the interaction
-            unguided = log_prior + prior.log_normalisers[counts.clamp(max=prior.slots)]
+            unguided = log_prior + prior.log_normaliser(scenes.count, scenes_world)
             log_q = (unguided + math.log(share)).logaddexp(log_q + math.log1p(-share))
         possible = log_prior > -torch.inf
         if prior.interaction:

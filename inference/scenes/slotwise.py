@@ -20,11 +20,10 @@ from torch import Tensor
 from guides.guide import Guide
 from inference.particles import loop
 from inference.particles.loop import Plan
-from inference.scenes.observations import Observation
-from inference.scenes.posterior import ScenePosterior, collect
+from inference.scenes.posterior import ScenePosterior
 from inference.scenes.scoring import Scorer
 from inference.scenes.slots import Doubt, SlotProposal
-from inference.scenes.weighting import DOUBT, Weighing
+from inference.scenes.weighting import DOUBT, Weighing, collect
 
 ALIGNMENTS = ("slots", "distance")
 # Resampling soon drops a wrong choice, so slots can afford to doubt the guide.
@@ -63,7 +62,7 @@ class ByObject(Weighing):
         rows, slots = scenes.present.nonzero(as_tuple=True)
         objects = scenes.objects[rows, slots] = proposal.draw(rows, slots, scenes.world[rows])
         scenes.present[rows, slots] = proposal.log_prior(objects, scenes.world[rows]) > -torch.inf
-        self.log_ratio = self.scorer.constant.new_zeros(len(scenes))
+        self.log_ratio = scenes.depth.new_zeros(len(scenes), dtype=torch.float64)
         scores = self.score(torch.full_like(self.image, self.scorer.ladder.rungs // 2))
         return self.profile(scores).argmax(1)
 
@@ -76,7 +75,7 @@ class ByObject(Weighing):
             counts = self.scenes.count
             within = counts.clamp(max=prior.slots)
             by_count = reachable[within] + (counts + 1).double().lgamma()
-            by_count -= prior.log_normalisers[within]
+            by_count -= prior.log_normaliser(counts, self.proposal.usable(self.scenes.world))
             self.log_ratio = (self.running + by_count).masked_fill(counts > prior.slots, -torch.inf)
             weighed = self.log_ratio + self.score(self.scenes.noise)
         else:
@@ -140,7 +139,6 @@ class ByObject(Weighing):
 
 def resample_by_object(
     scorer: Scorer,
-    observations: list[Observation],
     guide: Guide | None,
     plan: Plan,
     align: str = "slots",
@@ -149,5 +147,4 @@ def resample_by_object(
         raise ValueError(f"align must be one of {list(ALIGNMENTS)}, not {align!r}")
     stages = ByObject(scorer, guide, plan, align)
     outcome = loop.run(stages, plan)
-    warnings = [[_INEXACT]] * plan.problems if align == "distance" else None
-    return collect(scorer, observations, stages.scenes, outcome, plan, warnings=warnings)
+    return collect(scorer, stages.scenes, outcome, plan, [_INEXACT] * (align == "distance"))

@@ -1,98 +1,97 @@
-"""Matched objects as plain values, tables, boxes and pictures."""
+"""Matched objects as plain values, tables and pictures."""
 
 import base64
 import io
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy
 import torch
 from torch import Tensor
 
-from inference.scenes.matching import Matched, Matcher
-from programs.batch import Scenes
+from inference.scenes.catalogue import Catalogue
+from inference.scenes.kernels.state import SITES, X, Y
 from programs.prior import Prior
 from programs.scene import Scene
-from renderers import Sprites
 from renderers.files.images import Letterbox, to_image
 
 if TYPE_CHECKING:
     import pandas
 
-_FAINT = 0.05  # of an object's greatest contrast: fainter pixels are outside its box
+Derived = Mapping[str, tuple[numpy.ndarray, ...]]  #: by name, the means and the sds
 
 
-def describe(matcher: Matcher, matched: Matched, letterbox: Letterbox) -> list[dict[str, Any]]:
-    """Each object's labels, and the moments of its other sites given those labels."""
-    columns, layout = matcher.prior.columns, matcher.prior.each.layout
-    weights = matched.same * matcher.weights
-    confidence = weights.sum(1)
-    shares = (weights / confidence[:, None])[:, None]
-    gaps = columns.difference(matched.values.double(), matched.reference[:, None])
-    shift = shares @ gaps
-    if columns.period.any():  # the mean direction, which no reference biases
-        turns = gaps * (2 * torch.pi) / columns.period
-        angle = torch.atan2(shares @ turns.sin(), shares @ turns.cos())
-        shift = shift.where(columns.period == 0, angle * columns.period / (2 * torch.pi))
-    sd = (shares @ columns.difference(gaps, shift).square())[:, 0].sqrt()
-    mean = matched.reference.where(columns.discrete, matched.reference + shift[:, 0])
-    for site in layout:
-        mean[:, site.columns] = site.wrap(mean[:, site.columns])
+def moments(prior: Prior, catalogue: Catalogue) -> tuple[Tensor, Tensor, numpy.ndarray]:
+    """Each entry's labels and the means of its other sites given them; their sds; and its pixel."""
+    means = catalogue.rows[catalogue.example, SITES:]
+    sds, periods = numpy.zeros_like(means), prior.columns.period.tolist()
+    for column in (~prior.columns.discrete).nonzero()[:, 0].tolist():
+        means[:, column], gaps = catalogue.centred(
+            catalogue.rows[:, SITES + column], periods[column]
+        )
+        sds[:, column] = numpy.sqrt(catalogue.mean(gaps**2))
+    pixels = numpy.stack([catalogue.centred(catalogue.rows[:, axis], 0)[0] for axis in (X, Y)], 1)
+    return prior.wrap(torch.from_numpy(means)), torch.from_numpy(sds), pixels
+
+
+def derived(prior: Prior, catalogue: Catalogue, worlds: Tensor) -> Derived:
+    """Each entry's mean and sd of each ``pyro.deterministic``, given every draw's world."""
+    if not prior.each.deterministic:
+        return {}
+    objects = torch.from_numpy(catalogue.rows[:, SITES:]).to(prior.survey.dtype)
+    recorded, found = prior.each.run(objects, worlds[catalogue.draw]).recorded, {}
+    for name in prior.each.deterministic:
+        shape = prior.each.messages[name]["value"].shape
+        means, sds = found[name] = tuple(numpy.zeros((catalogue.size, *shape)) for _ in range(2))
+        for index in numpy.ndindex(*shape) if catalogue.size else ():
+            at = slice(None), *index
+            means[at], gaps = catalogue.centred(recorded[name][at].double().numpy(force=True), 0)
+            sds[at] = numpy.sqrt(catalogue.mean(gaps**2))
+    return found
+
+
+def describe(
+    scene: Scene,
+    letterbox: Letterbox,
+    derived: Derived,
+    means: Tensor,
+    sds: Tensor,
+    pixels: Any,
+    confidence: Any,
+) -> list[dict[str, Any]]:
     spreads = {
-        site.name: sd[:, site.columns].reshape(len(sd), *site.example.shape).tolist()
-        for site in layout
+        site.name: sds[:, site.columns].reshape(len(sds), *site.example.shape).tolist()
+        for site in scene.prior(sds.device).each.layout
         if not site.discrete
     }
-    pixels = (shares @ matched.pixels.double())[:, 0].tolist()
+    spreads |= {name: sd.tolist() for name, (_, sd) in derived.items()}
+    others = {name: mean.tolist() for name, (mean, _) in derived.items()}
+    objects = zip(scene.describe(means), pixels.tolist(), confidence.tolist())
     return [
         sites
+        | {name: values[index] for name, values in others.items()}
         | {
             "sd": {name: values[index] for name, values in spreads.items()},
-            "pixel": letterbox.to_source(pixels[index]),
-            "confidence": round(probability, 12),
+            "pixel": letterbox.to_source(pixel),
+            "confidence": probability,
         }
-        for index, (sites, probability) in enumerate(
-            zip(matcher.scene.describe(mean), confidence.tolist())
-        )
+        for index, (sites, pixel, probability) in enumerate(objects)
     ]
 
 
-def label_probs(matcher: Matcher, matched: Matched) -> list[dict[str, dict[Any, float]]]:
-    """Each object's distribution over the values of each scalar site that has few."""
-    weights = matched.found * matcher.weights
-    shares = weights / weights.sum(1, keepdim=True)
-    result: list[dict[str, dict[Any, float]]] = [{} for _ in range(len(matched))]
-    for site in matcher.prior.each.layout:
-        column = site.columns.start
-        if column in matcher.labels and not site.example.ndim:
-            options = matcher.prior.columns.options[column] or ()
-            chosen = matched.values[..., column, None] == shares.new_tensor(options)
-            for entry, probs in zip(result, (shares[..., None] * chosen).sum(1).tolist()):
+def label_probs(
+    prior: Prior, catalogue: Catalogue, entries: numpy.ndarray
+) -> list[dict[str, dict[Any, float]]]:
+    """Each entry's distribution over the values of each scalar site that has few."""
+    result: list[dict[str, dict[Any, float]]] = [{} for _ in entries]
+    for site in prior.each.layout:
+        if (options := prior.columns.options.get(site.columns.start)) and not site.example.ndim:
+            values = catalogue.rows[:, SITES + site.columns.start]
+            shares = numpy.stack(
+                [catalogue.total(values == option)[entries] for option in options], 1
+            )
+            for entry, probs in zip(result, (shares / shares.sum(1, keepdims=True)).tolist()):
                 entry[site.name] = dict(zip(site.labels or options, probs))
-    return result
-
-
-def boxes(scene: Scene, particle: Scenes) -> Tensor:
-    """``[count, 4]``: the box of each of one scene's objects in the frame, in paint order.
-
-    A renderer whose objects also shade their surroundings can say where the objects themselves
-    are, as ``extents(objects, world)``. Otherwise each object is drawn alone.
-    """
-    prior, count = scene.prior(particle.objects.device), int(particle.count)
-    slots = particle.paint_order()[0, :count]
-    objects, world = particle.objects[0, slots], particle.world.expand(count, -1)
-    if not count:
-        return objects.new_zeros(0, 4)
-    name = "boxes" if isinstance(scene.renderer, Sprites) else "extents"  # a stamp's reach is tight
-    if extents := getattr(scene.renderer, name, None):
-        return extents(prior.each.layout.unpack(objects), prior.world_record(world))
-    result = prior.locate(objects, world).repeat(1, 2)  # all that an invisible object has
-    empty = scene.render(particle.replace(present=torch.zeros_like(particle.present)))
-    for index, slot in enumerate(slots):
-        alone = torch.zeros_like(particle.present).index_fill(1, slot, True)
-        contrast = (scene.render(particle.replace(present=alone)) - empty)[0].abs().amax(0)
-        spots = (contrast > _FAINT * contrast.max()).nonzero().flip(1)
-        if len(spots):
-            result[index] = torch.cat([spots.amin(0), spots.amax(0) + 1])
     return result
 
 
@@ -109,11 +108,13 @@ def table(prior: Prior, objects: list[dict[str, Any]]) -> "pandas.DataFrame":
                 parts = [part[axis] for part in parts]
             columns[f"{title}{list(index)}" if index else title] = parts
 
-    for site in prior.each.layout:
-        add(site.name, site.example.shape, [each[site.name] for each in objects])
-    for site in prior.each.layout:
-        if not site.discrete:
-            add(f"sd.{site.name}", site.example.shape, [each["sd"][site.name] for each in objects])
+    layout, names = prior.each.layout, prior.each.layout.names + prior.each.deterministic
+    shapes = {name: prior.each.messages[name]["value"].shape for name in names}
+    for name, shape in shapes.items():
+        add(name, shape, [each[name] for each in objects])
+    for name, shape in shapes.items():
+        if name not in layout or not layout[name].discrete:
+            add(f"sd.{name}", shape, [each["sd"][name] for each in objects])
     add("pixel", (2,), [each["pixel"] for each in objects])
     add("confidence", (), [each["confidence"] for each in objects])
     return pandas.DataFrame(columns).rename_axis("object")

@@ -1,6 +1,7 @@
 """Importance sampling of whole scenes: the ICSA paper's ICSA-IS, with Equation 3 in full."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -8,11 +9,9 @@ from torch import Tensor
 from guides.guide import Guide
 from inference.diagnostics.posterior import Calibration
 from inference.particles import loop
-from inference.particles.loop import Plan, Stages
+from inference.particles.loop import Outcome, Plan, Stages
 from inference.particles.tempering import calibrated_outcome
-from inference.scenes.observations import Observation
-from inference.scenes.posterior import ScenePosterior, collect
-from inference.scenes.residuals import noise_profile
+from inference.scenes.posterior import ScenePosterior, values_of
 from inference.scenes.scoring import Scorer
 from inference.scenes.slots import Doubt, SlotProposal
 from programs.batch import Scenes
@@ -21,7 +20,6 @@ from programs.likelihoods import Gaussian
 DOUBT = Doubt(full=0.002, empty=0.005, strays=0.02, sceptics=0.03)
 _ANY_NOISE = 0.002  # the share of particles whose noise comes from its prior
 _HOPELESS = 1000.0  # nats
-_LEVELS = 32  # of noise, counted over images, that are scored in one call
 
 
 class Weighing(Stages):
@@ -44,14 +42,8 @@ class Weighing(Stages):
     def score(self, noise: Tensor) -> Tensor:
         """Each log likelihood at this noise. An impossible scene is not rendered."""
         rows = (self.log_ratio > -torch.inf).nonzero()[:, 0]
-        kinds = (self.image * self.scorer.ladder.rungs + noise)[rows].unique(return_inverse=True)[1]
-        calls, order = (kinds // _LEVELS).sort(stable=True)
-        scenes, scores = (
-            self.scenes.replace(noise=noise),
-            torch.full_like(self.log_ratio, -torch.inf),
-        )
-        for part in rows[order].split(calls.bincount(minlength=1).tolist()):
-            scores[part] = self.scorer.score(scenes[part], self.image[part])
+        scores = torch.full_like(self.log_ratio, -torch.inf)
+        scores[rows] = self.scorer.score(self.scenes.replace(noise=noise)[rows], self.image[rows])
         return scores
 
     def profile(self, scores: Tensor) -> Tensor:
@@ -64,7 +56,7 @@ class Weighing(Stages):
         scenes.world = scenes.world.where(
             top.isfinite()[:, None], self.scorer.prior.survey_worlds[0]
         )
-        return noise_profile(self.scorer, self.scorer.view(scenes, images))
+        return self.scorer.noise_profile(scenes)
 
     def _draw_noise(self) -> Tensor:
         """Give each particle a noise level, and return its ``log prior - log q``.
@@ -103,9 +95,32 @@ class Weighing(Stages):
         return "site 'image' has no density under any scene that was proposed"
 
 
+def collect(
+    scorer: Scorer, scenes: Scenes, outcome: Outcome, plan: Plan, warnings: Sequence[str] = ()
+) -> list[ScenePosterior]:
+    """One posterior for each image, from particles ordered by image, then run, then particle."""
+    posteriors, size = [], plan.runs * plan.particles
+    for index, target in enumerate(scorer.targets):
+        own = scenes[index * size : (index + 1) * size].to("cpu").clone()
+        posteriors.append(
+            ScenePosterior(
+                values_of(target, own, plan.runs),
+                outcome[index * plan.runs : (index + 1) * plan.runs],
+                choices=target.prior.world.layout.labels,
+                warnings=list(warnings),
+                scene=target.scene,
+                program=target.program,
+                observation=target.observation,
+                ladder=target.ladder,
+                particles=own,
+                path=target.program.path,
+            )
+        )
+    return posteriors
+
+
 def weigh(
     scorer: Scorer,
-    observations: list[Observation],
     guide: Guide | None,
     plan: Plan,
     calibrate: float | None = None,
@@ -117,7 +132,7 @@ def weigh(
     stages = Weighing(scorer, plan)
     if guide is None:
         stages.scenes = scorer.prior.sample(plan.total, scorer.ladder)
-        stages.log_ratio = scorer.constant.new_zeros(plan.total)
+        stages.log_ratio = torch.zeros(plan.total, dtype=torch.float64, device=plan.device)
     else:
         proposal = SlotProposal(scorer, guide, plan, DOUBT)
         scenes, sceptical = proposal.start()
@@ -129,7 +144,7 @@ def weigh(
         stages.scenes = proposal.with_strays(scenes, sceptical)
         stages.log_ratio = proposal.log_ratio(stages.scenes, sceptical)
     outcome = loop.run(stages, plan)
-    posteriors = collect(scorer, observations, stages.scenes, outcome, plan)
+    posteriors = collect(scorer, stages.scenes, outcome, plan)
     if calibrate is not None:
         _calibrate(stages, posteriors, calibrate)
     return posteriors
@@ -145,7 +160,7 @@ def _calibrate(stages: Weighing, posteriors: list[ScenePosterior], fraction: flo
     scores = stages.score(stages.level[stages.image]).view(len(posteriors), -1).cpu()
     ratios = stages.log_ratio.view(len(posteriors), -1).cpu()
     scales = stages.scorer.ladder.scale(stages.level).tolist()
-    gaussian = isinstance(stages.scorer.likelihood, Gaussian)
+    gaussian = isinstance(stages.scorer.scene.likelihood, Gaussian)
     for posterior, ratio, score, scale in zip(posteriors, ratios, scores, scales):
         parts = posterior.outcome, torch.zeros_like(ratio), ratio + score
         outcome, power, reached = calibrated_outcome(*parts, fraction, 1.0)

@@ -62,9 +62,7 @@ def decode(image: Image.Image) -> Picture:
         shown = shown if shown.shape == stored.shape else stored
     else:
         shown = to_srgb(stored, profile)
-    picture = from_array(upright(shown, _orientation(image)))
-    picture.lossy = shown is not stored or image.format in ("JPEG", "MPO", "WEBP", "AVIF")
-    return picture
+    return from_array(upright(shown, _orientation(image)))
 
 
 def _orientation(image: Image.Image) -> int:

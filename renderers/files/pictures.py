@@ -19,8 +19,6 @@ class Picture:
     depth: int | None  #: the largest value that integer pixels can have; ``None`` for floats
     alpha: Tensor | None = None  #: ``[1, H, W]``, in 0..1
     seen: Tensor | None = None  #: ``[1, H, W]``: false at masked and NaN pixels, which hold 0
-    lossy: bool = False  #: whether compression may have changed it
-    narrowed: bool = False  #: never true: every format is read at its full depth
 
     def scaled(self) -> Tensor:
         return self.pixels / (self.depth or 1)

@@ -1,24 +1,22 @@
 """The CPU's loops: a tile of pixels in each step, and strips of tiles across torch's threads."""
 
-import hashlib
 import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
-from renderers.raytracing.lanes import TILE, store_tile, tile_offsets
+from renderers import caching
+from renderers.lanes import TILE, store_tile, tile_offsets
 from renderers.raytracing.shading import trace
 from renderers.raytracing.staging import set_stage
 from renderers.raytracing.studio import BODY, LAMP, LAMPS, VIEW
 from renderers.raytracing.vectors import inline
 
-_OPTIONS = {"cache": True, "nogil": True, "fastmath": True, "error_model": "numpy"}
 _JOB_PIXELS = 2**14  # fewer are not worth handing to another thread
 
 
@@ -40,27 +38,16 @@ def _paint_strips(first: int, last: int, corners: Any, records: Any, pixels: Any
             store_tile(pixels, start + 2 * height * width, width, color[2])
 
 
-def _kernels(sources: str) -> tuple[Any, Any]:
-    # numba's cache watches only this file and a kernel's closure, which so holds the others' hash.
-    @numba.njit(**_OPTIONS)
-    def set_stages(objects: Any, worlds: Any, size: Any, records: Any) -> None:
-        _ = sources
-        views, lamps, bodies, looks = records
-        for row in range(len(objects)):
-            set_stage(
-                objects[row], worlds[row], size, (views[row], lamps[row], bodies[row], looks[0])
-            )
-
-    @numba.njit(**_OPTIONS)
-    def paint_strips(first: int, last: int, corners: Any, records: Any, pixels: Any) -> None:
-        _ = sources
-        _paint_strips(first, last, corners, records, pixels)
-
-    return set_stages, paint_strips
+@inline
+def _set_stages(objects: Any, worlds: Any, size: Any, records: Any) -> None:
+    views, lamps, bodies, looks = records
+    for row in range(len(objects)):
+        set_stage(objects[row], worlds[row], size, (views[row], lamps[row], bodies[row], looks[0]))
 
 
-_files = sorted(Path(__file__).parent.glob("*.py"))
-_stage, _paint = _kernels(hashlib.sha256(b"".join(map(Path.read_bytes, _files))).hexdigest())
+_VERSION = caching.fingerprint(*Path(__file__).parent.glob("*.py"))
+_stage = caching.entry_point(_set_stages, _VERSION, fastmath=True)
+_paint = caching.entry_point(_paint_strips, _VERSION, fastmath=True)
 
 
 @cache

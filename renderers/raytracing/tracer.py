@@ -21,9 +21,9 @@ _CPU = torch.device("cpu")
 
 
 @cache
-def _backend(device: torch.device) -> tuple[Any, torch.device]:
+def _backend(device: Any) -> tuple[Any, torch.device]:
     """The kernels for tensors on this device, and where they run."""
-    if device.type == "cuda":
+    if torch.device(device).type == "cuda":
         if import_module("numba.cuda").is_available():
             return import_module("renderers.raytracing.on_cuda"), device
         warnings.warn("numba finds no CUDA toolkit, so rays are traced on the CPU", stacklevel=1)
@@ -45,6 +45,8 @@ class RayTracer(Windowed):
 
     exact = False  # shadows, reflections and bounced light reach everywhere
     ordered = False
+    takes_arrays = True
+    pixel_cost = 18.0
     glare = 0.95  # a lamp mirrored in flat metal burns out far more in real images
 
     def __init__(self, size: tuple[int, int] = (240, 160), **constants: Any) -> None:
@@ -57,42 +59,50 @@ class RayTracer(Windowed):
 
     def pack(
         self, objects: Record, present: Tensor, world: Record | None, index: Any
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, ...]:
         """The kernels' input: ``[R, M, 8]`` for the objects, and ``[R, 12]`` for their worlds."""
         if world is None:
             raise ValueError("the ray tracer needs a world with the sites 'camera' and 'lamps'")
-        (x, y), rotation = objects.position.unbind(-1), objects.rotation
+        arrays: Any = torch if isinstance(present, Tensor) else np
+        x, y, rotation = objects.position[..., 0], objects.position[..., 1], objects.rotation
         if "warp" in world:
             warp = world.warp[index, None]
             (x, y), rotation = _warped(x, y, warp), rotation + warp[..., 0]
         labels = objects.shape, objects.size, objects.color, objects.material
-        rows = torch.stack([present, *labels, rotation, x, y], -1)
-        worlds = torch.cat([world.camera, world.lamps.flatten(1)], 1)[index]
+        rows = arrays.concatenate(
+            [part[..., None] for part in (present, *labels, rotation, x, y)], -1
+        )
+        worlds = arrays.concatenate([world.camera, world.lamps.reshape(len(world.lamps), -1)], 1)[
+            index
+        ]
         if worlds.shape != (len(rows), 12):
             raise ValueError("each scene needs a 'camera' of 3 numbers, and 'lamps' of 3×3")
         where = _backend(present.device)[1]
-        return rows.detach().to(where, torch.float32), worlds.detach().to(where, torch.float32)
+        return tuple(
+            torch.asarray(part, dtype=torch.float32, device=where, requires_grad=False)
+            for part in (rows, worlds)
+        )
 
     def boxes(self, objects: Record, world: Record | None) -> Tensor:
         alone = Record({name: objects[name][:, None] for name in objects})
-        present = torch.ones_like(alone.shape, dtype=torch.bool)
+        present = alone.shape >= 0
         backend, _ = _backend(present.device)
         records = backend.stage(
             *self.pack(alone, present, world, slice(None)), self.size, self.look
         )
-        boxes = backend.boxes(records)[:, 0, _REACH].to(present.device).clamp(-1e6, 1e6)
-        return torch.cat([boxes[..., :2].amin(1).floor(), boxes[..., 2:].amax(1).ceil()], 1).long()
+        boxes = backend.boxes(records)[:, 0].numpy(force=True)[:, _REACH].clip(-1e6, 1e6)
+        corners = np.floor(boxes[..., :2].min(1)), np.ceil(boxes[..., 2:].max(1))
+        return torch.asarray(np.concatenate(corners, 1).astype(int), device=present.device)
 
     def paint(self, windows: Windows) -> Tensor:
         backend, where = _backend(windows.present.device)
         packed = self.pack(windows.objects, windows.present, windows.worlds, windows.world_index)
         records = backend.stage(*packed, self.size, self.look)
-        corners = windows.corner.to(where, torch.long).contiguous()
+        corners = torch.asarray(windows.corner, dtype=torch.long, device=where).contiguous()
         if corners.shape != (len(windows.present), 2):
             raise ValueError("each window needs one corner (x, y)")
-        return backend.paint(records, corners, windows.height, windows.width).to(
-            windows.present.device
-        )
+        pixels = backend.paint(records, corners, windows.height, windows.width)
+        return pixels.to(windows.present.device)
 
     def locate(self, thing: Record, world: Record) -> Tensor:
         """The (x, y) of an object's centre in the frame."""
@@ -109,7 +119,8 @@ class RayTracer(Windowed):
 
 
 def _warped(x: Tensor, y: Tensor, warp: Tensor) -> tuple[Tensor, Tensor]:
-    degrees, right, back = warp.unbind(-1)
-    turn = degrees * (math.pi / 180)
-    cos, sin = turn.cos(), turn.sin()
+    turn, right, back = warp[..., 0] * (math.pi / 180), warp[..., 1], warp[..., 2]
+    cos, sin = (
+        (turn.cos(), turn.sin()) if isinstance(turn, Tensor) else (np.cos(turn), np.sin(turn))
+    )
     return cos * x - sin * y + right, sin * x + cos * y + back

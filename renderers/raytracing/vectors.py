@@ -8,7 +8,9 @@ import math
 from typing import Any
 
 from numba import types
-from numba.extending import overload, register_jitable
+from numba.extending import overload
+
+from renderers import caching, lanes
 
 Value = Any
 Vector = Any
@@ -16,11 +18,11 @@ Vector = Any
 anywhere = bool
 _OPTIONS = {"fastmath": True, "error_model": "numpy", "_nrt": False}
 # A function left apart would round differently in the process that compiled it than from the cache.
-inline = register_jitable(forceinline=True, **_OPTIONS)
+inline = caching.part(forceinline=True, fastmath=True)
 
 
 def _for_numbers(function: Any) -> Any:
-    """Compiles ``function`` for two plain numbers. :mod:`lanes` has its own form of it."""
+    """Compiles ``function`` for two plain numbers."""
 
     @overload(function, jit_options=_OPTIONS | {"forceinline": True}, strict=False)
     def choose(a: Any, b: Any) -> Any:
@@ -42,6 +44,11 @@ def maximum(a: Value, b: Value) -> Value:
 @_for_numbers
 def copysign(a: Value, b: Value) -> Value:
     return -abs(a) if b < 0 else abs(a)
+
+
+lanes.define(minimum, 2, lambda emit, a, b: emit.call("minnum", a, b))
+lanes.define(maximum, 2, lambda emit, a, b: emit.call("maxnum", a, b))
+lanes.define(copysign, 2, lambda emit, a, b: emit.call("copysign", a, b))
 
 
 @inline

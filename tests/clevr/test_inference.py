@@ -5,10 +5,8 @@ from scipy.optimize import linear_sum_assignment
 
 import inference
 import programs
-from inference.scenes import checking, polishing, worlds
-from inference.scenes.appraisal import Appraiser
+from inference.scenes import checking
 from inference.scenes.observations import observe
-from inference.scenes.scoring import Scorer
 from programs.context import seeded
 from tests.clevr.conftest import CPU
 
@@ -54,21 +52,6 @@ def test_an_image_of_something_else_does_not_fit(kind):
     assert not inference.smc(programs.clevr, image, seed=0, particles=8).fits
 
 
-def test_a_warp_that_is_stuck_behind_the_margins_slides_home(scenes):
-    scene = scenes[scenes.count == 10][:1]
-    with seeded(0, CPU), torch.no_grad():
-        image = observe(programs.clevr, programs.clevr.observe(scene)[0])
-        appraiser = Appraiser(Scorer(programs.clevr, [image], CPU))
-        true = appraiser.scorer.hypotheses(scene, torch.zeros(1, dtype=torch.long))
-        turn, world = appraiser.prior.world.layout["warp"].columns.start, true.world.clone()
-        world[0, turn] -= 9.0
-        objects = true.objects[:, true.present[0]]
-        objects[..., appraiser.prior.each.layout["rotation"].columns] += 9.0
-        turned = worlds.vary(appraiser, true, appraiser.prior.wrap(objects), world)[0]
-        found = polishing.finish(appraiser, worlds.adopt(appraiser, true, turned))[0]
-    assert abs(found.world[0, turn]) < 1.5
-
-
 @pytest.mark.parametrize(
     ("highlight", "change", "fits"), [(1, 1, True), (0, 1, False), (1, -1, False)]
 )
@@ -79,4 +62,5 @@ def test_only_a_highlight_may_burn_out(scenes, highlight, change, fits):
     image = mean.clone()
     image[1, 10:20, 10:20] += 0.4 * change
     seen = observe(programs.clevr, image.mul(255).round().byte().permute(1, 2, 0).numpy())
-    assert (checking.worst_misfit(programs.clevr, seen, scene, mean) is None) == fits
+    given = programs.clevr.given(scene, seen.step)
+    assert (checking.worst_misfit(programs.clevr, seen, scene, mean, given, False) is None) == fits

@@ -15,7 +15,6 @@ import inference
 import programs
 import renderers
 from guides.guide import Guide
-from inference.scenes import entry, haze
 from programs.batch import Scenes
 from tests.engine.references import RUNS, assert_near
 
@@ -50,13 +49,13 @@ def cells(posterior):
     return sorted(tuple(map(int, each["position"])) for each in posterior.best())
 
 
-def test_a_renderer_that_returns_nan_for_one_particle_is_named():
+def test_a_renderer_that_returns_nan_for_some_scenes_is_named():
     sprites, calls = renderers.Sprites(draw, (SIDE, SIDE)), []
 
     def renderer(objects, present, world):
         frames = sprites(objects, present, world).clone()
-        if calls and len(frames) > 1:
-            frames[1, 0, 0, 0] = math.nan
+        if calls:
+            frames[present.sum(1) == 1, :, 8, 8] = math.nan
         return frames
 
     scene = tiles(renderer=renderer)
@@ -69,7 +68,7 @@ def test_a_renderer_that_returns_nan_for_one_particle_is_named():
 @pytest.mark.parametrize(
     ("image", "message"),
     [
-        (torch.full((3, SIDE, SIDE), math.nan), "NaN"),
+        (torch.full((3, SIDE, SIDE), math.inf), "infinite"),
         (picture((8, 8)).astype(np.float32), "255"),
         ({"picture": picture()}, "dict|'picture'"),
     ],
@@ -84,20 +83,6 @@ def test_grey_is_converted_to_the_scenes_three_channels():
     images = [grey, grey[..., None], np.repeat(grey[..., None], 3, 2)]
     scene = tiles(likelihood=programs.Gaussian(0.3))
     assert len({inference.importance(scene, image, seed=0).log_evidence for image in images}) == 1
-
-
-@pytest.mark.parametrize("kind", [renderers.Sprites, renderers.Pillow])
-def test_chunks_of_any_size_give_the_same_scores(kind):
-    torch.manual_seed(0)
-    scene = tiles(renderer=kind(draw, (SIDE, SIDE)))
-    scenes = scene.prior(CPU).sample(30, scene.ladder(1 / 255))
-    scorer = entry.make_scorer(scene, [entry.observe(scene, picture((8, 8)))], CPU)
-    image, scores = torch.zeros(30, dtype=torch.long), []
-    for chunk in (1, 7, 30):
-        scorer.budget = chunk * (32 if kind is renderers.Sprites else 3 * SIDE**2)
-        scores.append(scorer.score(scenes, image))
-    torch.testing.assert_close(scores[0], scores[2], rtol=1e-9, atol=0)
-    torch.testing.assert_close(scores[1], scores[2], rtol=1e-9, atol=0)
 
 
 def test_masked_pixels_add_nothing():
@@ -170,14 +155,11 @@ def faint():
     return scene, image, float(noise.log_prob(image).sum()), float(ratios.mean())
 
 
-def test_faint_candidates_keep_their_exact_share(monkeypatch):
+def test_faint_candidates_keep_their_exact_share():
     scene, image, empty, ratio = faint()
-    shares, of = [], haze.Haze.of
-    monkeypatch.setattr(haze.Haze, "of", lambda *given: shares.append(of(*given)) or shares[-1])
     posterior = inference.smc(scene, image, particles=1000, runs=RUNS, seed=0)
-    assert shares[0].share > 0.1
-    one = (RUNS * posterior.weights * posterior.values["count"]).sum(1)
-    assert_near((posterior.outcome.log_evidence - empty).exp() * one, ratio / 2)
+    assert_near(posterior.values["count"].double().mean(1), ratio / (1 + ratio))
+    assert_near((posterior.outcome.log_evidence - empty).exp(), (1 + ratio) / 2)
 
 
 def test_the_scene_sampler_is_calibrated_and_one_that_overrates_its_pixels_is_not():

@@ -1,14 +1,21 @@
 """Posteriors built from given particles, so that what they should say is known."""
 
+import numpy as np
 import torch
 
 from inference.particles.loop import Outcome, Plan
 from inference.scenes.observations import observe
-from inference.scenes.posterior import collect
+from inference.scenes.program import Program
 from inference.scenes.scoring import Scorer
+from inference.scenes.target import Target
+from inference.scenes.weighting import collect
 from programs.batch import Scenes
 
 CPU = torch.device("cpu")
+
+
+def target_of(scene, image, mask=None):
+    return Target(scene, Program.of(scene), observe(scene, image, mask), {}, np.zeros(1, np.int64))
 
 
 def scenes_of(particles, width, noise=0, slots=None):
@@ -27,7 +34,7 @@ def scenes_of(particles, width, noise=0, slots=None):
 
 def posterior_of(scene, particles, weights=None, image=None, noise=0, runs=1, mask=None):
     scenes = scenes_of(particles, scene.prior(CPU).each.layout.width, noise)
-    observation = observe(scene, scene.render(scenes[:1])[0] if image is None else image, mask)
+    target = target_of(scene, scene.render(scenes[:1])[0] if image is None else image, mask)
     plan = Plan(len(particles) // runs, runs, CPU)
     weights = torch.tensor(weights or [1.0] * len(particles), dtype=torch.float64).view(plan.shape)
     outcome = Outcome(
@@ -36,4 +43,4 @@ def posterior_of(scene, particles, weights=None, image=None, noise=0, runs=1, ma
         weights.sum(1, keepdim=True).square() / weights.square().sum(1, keepdim=True),
         weights.new_zeros(runs, 1),
     )
-    return collect(Scorer(scene, [observation], CPU), [observation], scenes, outcome, plan)[0]
+    return collect(Scorer([target], CPU), scenes, outcome, plan)[0]

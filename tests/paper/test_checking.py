@@ -11,14 +11,18 @@ from PIL import Image, ImageDraw
 
 import programs
 import renderers
+from inference.scenes import coordinates
+from inference.scenes.chain import Chain
 from inference.scenes.checking import worst_misfit
+from inference.scenes.kernels import jobs
+from inference.scenes.kernels.state import NOISE
+from inference.scenes.noise import fit, power
 from inference.scenes.observations import observe
-from inference.scenes.residuals import noise_profile
-from inference.scenes.scoring import Scorer
+from inference.scenes.scoring import rows_of
 from programs import shapes
 from renderers.files.images import to_image
 from tests.paper import tiny
-from tests.paper.made import posterior_of, scenes_of
+from tests.paper.made import posterior_of, scenes_of, target_of
 
 TRUTH = [
     [0, 2, 0, 30.5, 30.5],
@@ -30,11 +34,17 @@ TRUTH = [
 
 def check(image, **options):
     """The true scene against ``image``, at the noise that suits the two best."""
-
-    first = posterior_of(shapes, [TRUTH], image=image, **options)
-    scorer = Scorer(shapes, [first.observation], torch.device("cpu"))
-    level = noise_profile(scorer, scorer.view(first.central, torch.tensor([0]))).argmax()
-    return posterior_of(shapes, [TRUTH], image=first.observation, noise=int(level))
+    target, scenes = target_of(shapes, image, **options), scenes_of([TRUTH], 5)
+    chain = Chain(target, 0)
+    worlds = coordinates.as_rows(scenes.world)
+    chain.hold(rows_of(target.prior, scenes), scenes.count.numpy(), worlds)
+    chain.do([(jobs.LOAD, 0, 0)])
+    fit(chain)
+    posterior = posterior_of(
+        shapes, [TRUTH], image=target.observation, noise=int(chain.world[NOISE])
+    )
+    posterior.power = power(chain)
+    return posterior
 
 
 def picture(noise=0.0):
@@ -127,4 +137,5 @@ def test_an_image_that_only_an_absurd_world_explains_does_not_fit(sky, fits):
     )
     particle = scenes_of([[]], 3).replace(world=torch.tensor([[sky]]))
     frame = scene.render(particle)[0]
-    assert (worst_misfit(scene, observe(scene, frame), particle, frame) is None) == fits
+    parts = observe(scene, frame), particle, frame, scene.given(particle)
+    assert (worst_misfit(scene, *parts, False) is None) == fits

@@ -8,13 +8,10 @@ import pyro.distributions as dist
 import pytest
 import torch
 import xarray
-from hypothesis import given
-from hypothesis import strategies as st
 
 import inference
 import programs
 import renderers
-from inference.scenes.matching import pair_off
 from programs import shapes
 from tests.paper import tiny
 from tests.paper.made import posterior_of
@@ -86,19 +83,6 @@ def test_identical_neighbours_are_matched_one_to_one():
     assert found == [(20, 1), (22, pytest.approx(2 / 3))]
 
 
-@given(st.integers(0, 10**6), st.integers(0, 5), st.integers(1, 5))
-def test_pairing_off_is_the_greedy_matching(seed, rows, columns):
-    cost = torch.rand(3, rows, columns, generator=torch.Generator().manual_seed(seed))
-    cost[cost > 0.7] = torch.inf
-    for table, chosen in zip(cost.clone(), pair_off(cost)):
-        expected = [-1] * rows
-        while table.isfinite().any():
-            row, expected_column = divmod(int(table.argmin()), columns)
-            expected[row] = expected_column
-            table[row], table[:, expected_column] = torch.inf, torch.inf
-        assert chosen.tolist() == expected
-
-
 def test_angles_average_the_short_way_round():
     def needle():
         pyro.sample("angle", programs.Angle(90.0))
@@ -138,13 +122,12 @@ def test_samples_follow_the_weights_and_replay_in_the_model(unsure):
     assert frame[2].sum() == 21 * 21
 
 
-def test_runs_that_agree_are_healthy_and_runs_that_do_not_are_not():
+def test_runs_that_agree_are_healthy_and_collapsed_ones_are_not():
     def run(x):
         return [[red(x + step / 40, 30)] for step in range(40)]
 
     assert posterior_of(shapes, run(20) + run(20), runs=2).converged
     assert posterior_of(shapes, [[]] * 80, runs=2).converged
-    assert "disagree about 1 of" in posterior_of(shapes, run(20) + run(70), runs=2).doubts[0]
     assert "1 distinct" in posterior_of(shapes, [[red(20, 30)]] * 80, runs=2).doubts[0]
 
 

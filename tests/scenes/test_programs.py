@@ -58,7 +58,8 @@ def test_an_interaction_is_respected_and_leaves_the_count_its_meaning():
     assert xs.diff().min() >= 4
     # Three rods of length 4 on a line of 16: the first lies at a quarter of the free length.
     assert abs(xs[:, 0].mean() - 2) < 4 * xs[:, 0].std() / math.sqrt(len(xs))
-    normalisers = model.prior(torch.device("cpu")).log_normalisers.exp()
+    prior = model.prior(torch.device("cpu"))
+    normalisers = prior.log_normalisers(prior.survey_worlds[0]).exp()
     torch.testing.assert_close(
         normalisers, torch.tensor([1, 1, 0.75**2, 0.5**3]).double(), rtol=0.08, atol=0
     )
@@ -107,7 +108,7 @@ def too_flat(objects, present, world):
         ({"interaction": lambda a, b: 1.0}, "at most 0"),
         ({"count": dist.Normal(0.0, 1.0)}, "'count' needs one distribution over integers"),
         ({"count": 7}, "raise max_objects"),
-        ({"max_objects": 10**6}, "from 1 to 1000"),
+        ({"max_objects": 10**6}, "from 1 to 200,000"),
         ({"likelihood": programs.Gaussian}, "pass an instance"),
     ],
 )

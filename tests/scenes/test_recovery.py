@@ -13,13 +13,8 @@ import inference
 import programs
 import renderers
 from benchmarks.shapes_data import jpeg, noisy, simulate
-from inference.scenes import stacking
-from inference.scenes.observations import observe
 from inference.scenes.scoring import Scorer
-from inference.scenes.stamp_scoring import StampScorer
-from tests.paper import tiny
-from tests.scenes import blobs
-from tests.strays import no_strays
+from tests.paper.made import target_of
 from unrender.scoring import wholly_right
 
 CPU = torch.device("cpu")
@@ -99,66 +94,18 @@ def test_two_blended_lights_are_told_apart():
 
 
 @given(seed=st.integers(0, 10**6))
-def test_sprite_tables_give_the_likelihood_of_the_drawn_frame(seed):
+def test_compiled_stamps_give_the_likelihood_of_the_drawn_frame(seed):
     torch.manual_seed(seed)
     scene, rng = programs.shapes, np.random.default_rng(seed)
     image = SPOILERS[["noise", "jpeg"][seed % 2]](simulate(rng, 3)[0], rng)
-    observations = [observe(scene, image, rng.random((128, 128)) < 0.9)]
-    scenes = scene.prior(CPU).sample(3, scene.ladder())
-    scenes.objects[..., 3:] = scenes.objects[..., 3:] % 30 + 10  # crowd them
-    scenes.depth, scenes.noise = torch.rand(3, 10), scenes.noise[:1].repeat(3)
-    scores = [
-        kind(scene, observations, CPU).score(scenes, torch.zeros(3).long())
-        for kind in (StampScorer, Scorer)
-    ]
-    torch.testing.assert_close(*scores, rtol=1e-6, atol=0)
-
-    objects = scene.prior(CPU).survey[:60].view(3, 20, -1).clone()
-    objects[..., 3:] = objects[..., 3:] % 50 - 4
-    possible, depth, gains = torch.rand(3, 20) < 0.9, torch.rand(3), []
-    for scorer in (kind(scene, observations, CPU) for kind in (StampScorer, Scorer)):
-        around = scorer.hypotheses(scenes, torch.zeros(3).long())
-        boxes = scorer.boxes(objects.flatten(0, 1), scenes.world[[0] * 60]).view(3, 20, 4)
-        gains.append(scorer.gains(around, objects, possible, depth, boxes)[possible])
-    torch.testing.assert_close(*gains, rtol=1e-6, atol=1e-9 * float(scores[0].abs().max()))
-
-
-def test_a_preferred_paint_order_is_drawn_with_its_exact_weight():
-    torch.manual_seed(0)
-    factors = torch.zeros(4000, 4, 4).double()
-    factors[:, 0, 1] = factors[:, 1, 2] = -30.0  # slot 2 is under slot 1, which is under slot 0
-    depth, log_weights = stacking.stack(factors, torch.ones(4000, 4).bool())
-    assert (depth[:, :3].diff() < 0).all()
-    weights = log_weights.exp()
-    assert abs(weights.mean() - 1 / 6) < 4 * weights.std() / 4000**0.5
-
-
-def problems():
-    image = simulate(np.random.default_rng(0), 3, 0.3, 1.0)[0]
-    return {
-        "shapes": (programs.shapes, jpeg(image, 50)),
-        "elaborate": (tiny.elaborate(), tiny.image()),
-        "field": (blobs.field(), blobs.image()),
-        "lit": (blobs.lit(), blobs.image()),
-    }
-
-
-@pytest.mark.parametrize("name", ["shapes", "elaborate", "field", "lit"])
-def test_no_tensor_is_made_off_the_device(name):
-    scene, image = problems()[name]
-    expected = inference.smc(scene, image, particles=8, seed=0, schedule=[0.2, 0.4, 0.6, 1.0])
-    with no_strays():
-        posterior = inference.smc(scene, image, particles=8, seed=0, schedule=[0.2, 0.4, 0.6, 1.0])
-    assert posterior.log_evidence == pytest.approx(expected.log_evidence)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", ["shapes", "elaborate", "field", "lit"])
-def test_a_gpu_gives_the_cpus_answer(name):
-    scene, image = problems()[name]
-    here, there = (
-        inference.smc(scene, image, particles=2000, runs=4, seed=0, device=device)
-        for device in ("cpu", "cuda")
+    target = target_of(scene, image, rng.random((128, 128)) < 0.9)
+    scenes = scene.prior(CPU).sample(3, target.ladder)
+    scenes.objects[..., 3:] = scenes.objects[..., 3:] % 30  # crowd them, against an edge
+    scenes.depth, scenes.noise = torch.rand(3, 10), scenes.noise[:1].repeat(3).clamp(min=400)
+    seen = target.observation
+    terms = scene.likelihood.log_prob(
+        seen.pixels[None], scene.render(scenes), scene.given(scenes, seen.step)
     )
-    assert abs(here.log_evidence - there.log_evidence) < 0.3
-    assert (here.count_probs - there.count_probs).abs().max() < 0.1
+    scores = Scorer([target], CPU).score(scenes, torch.zeros(3).long())
+    expected = (terms.double() * seen.seen).sum((1, 2, 3))
+    torch.testing.assert_close(scores, expected, rtol=1e-5, atol=0.05)

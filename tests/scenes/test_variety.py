@@ -7,8 +7,6 @@ import torch
 
 import inference
 import programs
-from examples.rods import rods
-from inference.scenes import searching
 from renderers import Field, Pillow, Record, Sprites
 
 SIZE = (24, 24)
@@ -73,6 +71,9 @@ PROGRAMS = {
         max_objects=3,
     ),
     "a fixed count": lambda: programs.Scene(place, Sprites(square, SIZE), max_objects=5, count=2),
+    "gaps in the count": lambda: programs.Scene(
+        place, Sprites(square, SIZE), max_objects=5, count=programs.Choice(0, 2, 5)
+    ),
     "a labelled world": lambda: programs.Scene(
         place,
         Pillow(square, SIZE, lambda world: world.sky),
@@ -146,23 +147,3 @@ def test_discs_that_touch_are_found_under_an_interaction_that_forbids_overlap():
         for each in drawn
     ]
     assert all(apart(a, b) == 0 for index, a in enumerate(drawn) for b in drawn[:index])
-
-
-def test_two_halves_of_one_long_object_become_one(monkeypatch):
-    """Each half pays for itself, and neither can grow while the other is there."""
-    right = searching.seed
-
-    def halves(appraiser, guide):
-        scenes, live = right(appraiser, guide)
-        # The sites are the stain, the length, the angle and the position.
-        scenes.objects[0, :2] = torch.tensor([[0, 8.5, 0.01, 41.0, 48], [0, 8.5, 0.01, 55.0, 48]])
-        live[0, :2] = scenes.present[0, :2] = True
-        return appraiser.scorer.hypotheses(scenes, scenes.image), live
-
-    rod = {"stain": [0], "length": [21.5], "angle": [0.01], "position": [[48.0, 48.0]]}
-    rod = Record({name: torch.tensor(value) for name, value in rod.items()})
-    frame = rods.renderer(rod, torch.tensor([True]), Record({"lamp": torch.tensor(0.85)}))
-    noise = torch.randn(frame.shape, generator=torch.Generator().manual_seed(0))
-    monkeypatch.setattr(searching, "seed", halves)
-    (found,) = inference.smc(rods, frame + 0.1 * noise, seed=0).best()
-    assert found["length"] == pytest.approx(21.5, abs=0.5)

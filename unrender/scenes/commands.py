@@ -16,7 +16,8 @@ def register(subparsers: Any) -> None:
         module = f"unrender.scenes.{name}"
         parser.set_defaults(run=lambda options: import_module(module).run(options))
         if program:
-            parser.add_argument("program", metavar="PROGRAM", help="shapes, clevr or file.py:name")
+            text = "spots, nuclei, shapes, clevr or file.py:name"
+            parser.add_argument("program", metavar="PROGRAM", help=text)
         return parser
 
     count = number(int, 1)
@@ -32,6 +33,15 @@ def register(subparsers: Any) -> None:
     infer.add_argument("--runs", type=count, metavar="N", help="independent runs for each image")
     text = "give the log evidence for large frames too, where it may cost more than the objects"
     infer.add_argument("--evidence", action="store_true", default=None, help=text)
+
+    text = "from `unrender fit` (default: spots and nuclei are fitted to these images first)"
+    infer.add_argument("--params", type=Path, metavar="FILE", help=text)
+    text = "also write a label image for each input, as masks/NAME.tif"
+    infer.add_argument("--masks", action="store_true", default=None, help=text)
+
+    fit = add("fit", "learn a program's parameters from unlabelled images")
+    fit.add_argument("images", nargs="+", type=Path, metavar="IMAGE_OR_FOLDER")
+    fit.add_argument("--out", required=True, type=Path, metavar="FILE")
 
     compile = add("compile", "train a guide on simulations of a program")
     compile.add_argument("--out", required=True, type=Path, metavar="FILE")
@@ -55,7 +65,7 @@ def register(subparsers: Any) -> None:
     for parser in (infer, sample):
         text = "processes on the CPU (default: one for each core, up to 8)"
         parser.add_argument("--jobs", type=count, metavar="N", help=text)
-    for parser in (infer, compile, sample):
+    for parser in (infer, fit, compile, sample):
         add_run_options(parser)
         add_overwrite(parser)
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from programs import Scene
 from unrender import pages, stretch
 from unrender.results import Entry
 
@@ -21,6 +22,7 @@ CLOSE_UPS = 10  #: the first so many images, if crowded, are shown large
 _SIDE, _CLOSE_UP = 480, 1024  # a picture's longest side
 _FEW = 50  # objects; more get rings for numbers, and only the least sure are listed
 _BARS = 10  # for the count
+_NUMBERS = 12  # of a parameter, that are shown
 _PANELS = ("image", "reconstruction", "residual")
 _LOSSLESS = 12_000  # characters; a picture that needs more as a PNG is stored as a JPEG
 
@@ -102,14 +104,29 @@ def _show(value: Any, sd: Any = None) -> str:
         return f"({', '.join(parts)})"
     if not isinstance(value, float):
         return str(value)
-    if not sd or sd < 1e-6:
+    if not 1e-6 <= (sd or 0) < math.inf:
         return f"{value:.5g}" + ("" if sd is None else f" ± {sd:.2g}")
     places = max(1 - math.floor(math.log10(sd)), 0)
     return f"{value:.{places}f} ± {sd:.{places}f}"
 
 
+def params(scene: Scene) -> dict[str, str]:
+    """Each parameter, or the shape of a large one. Those with a standard error come first."""
+    errors = {name: error.tolist() for name, error in scene.errors.items()}
+    return {
+        name: _show(value.tolist(), errors.get(name))
+        if value.numel() <= _NUMBERS
+        else " × ".join(map(str, value.shape)) + " values"
+        for name, value in sorted(scene.params.items(), key=lambda item: item[0] not in errors)
+    }
+
+
 def write(
-    path: Path, program: str, stored: Iterable[Mapping[str, Any]], errors: Mapping[str, str]
+    path: Path,
+    program: str,
+    stored: Iterable[Mapping[str, Any]],
+    errors: Mapping[str, str],
+    params: Mapping[str, str] | None = None,
 ) -> Totals:
     """``stored`` is gone through several times, and holds each image's entry and pictures."""
     totals, doubtful, plain = Totals(), list[int](), list[int]()
@@ -139,6 +156,7 @@ def write(
         "scenes.html",
         program=program,
         totals=totals,
+        params=params,
         errors=list(errors.items())[:LINES],
         cards=chain(cards(doubtful), cards(plain)),
         others=islice(others, LINES),

@@ -36,9 +36,8 @@ class Sampler:
 
     def __call__(self, batch: Batch) -> Done:
         scene, done = loading.load(self.program), Done()
-        draw = self._at_size if self.size else self._at_own_size
         with seeded(derive_seed(self.seed, "sample", batch.start), self.device), torch.no_grad():
-            for each, (frame, truth) in zip(batch.inputs, draw(scene)):
+            for each, (frame, truth) in zip(batch.inputs, self._draw(scene)):
                 if self.noise:
                     frame = frame + self.noise * torch.randn_like(frame)
                 done.files[_file(each.name)] = _encode(frame, each.path.suffix)
@@ -46,19 +45,15 @@ class Sampler:
                 done.results[each.name] = {"entry": entry}
         return done
 
-    def _at_own_size(self, scene: Scene) -> Iterator[tuple[Tensor, dict[str, Any]]]:
-        scenes = scene.prior(self.device).sample(_BATCH, scene.ladder())
-        for row in range(_BATCH):
-            one = scenes[row : row + 1]
-            draw = scene.observe if scene.likelihood.counts else scene.render
-            yield check_frames(draw(one))[0], _truth(scene, one)
-
-    def _at_size(self, scene: Scene) -> Iterator[tuple[Tensor, dict[str, Any]]]:
-        settings: dict[str, Any] = {"size": self.size}
+    def _draw(self, scene: Scene) -> Iterator[tuple[Tensor, dict[str, Any]]]:
+        """Frames of a chosen size may be large, so their scenes are drawn one at a time."""
+        scene, count = scene.sized(self.size), 1 if self.size else _BATCH
+        draw = scene.observe if scene.likelihood.counts else scene.render
         while True:
-            drawn = scene.simulate(1, **settings)
-            objects = [each | {"pixel": each["position"]} for each in drawn.objects[0]]
-            yield drawn.images[0], {"world": drawn.worlds[0], "objects": objects}
+            scenes = scene.prior(self.device).sample(count, scene.ladder())
+            for row in range(count):
+                one = scenes[row : row + 1]
+                yield check_frames(draw(one))[0], _truth(scene, one)
 
 
 def _file(name: str) -> str:
