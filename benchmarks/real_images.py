@@ -69,7 +69,8 @@ def nuclei(options):
         found.append(posterior.labels())
         right = overlaps(found[-1], truth).max(1, initial=0) > 0.5
         sure += [hit for hit, each in zip(right, posterior.best()) if each["confidence"] >= 0.9]
-        intervals.append(posterior.count_in((0, 0, *truth.shape[::-1])).interval)
+        # The masks include nuclei whose centre is beyond the frame, and so does this count.
+        intervals.append(np.quantile(posterior.values["count"].numpy(), [0.05, 0.95]))
         times.append(seconds)
     baseline = [watershed(read(file).pixels[0].numpy()) for file, _ in kept]
     for name, labels in {"unrender": found, "watershed": baseline}.items():

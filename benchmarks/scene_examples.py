@@ -27,7 +27,7 @@ def infer(scene, images, guide):
     posteriors = inference.smc(scene, images, guide=guide, seed=0)
     for each in posteriors:
         each.best()
-    print(f"{(time.process_time() - start) / len(images):.2f} CPU s an image")
+    print(f"{(time.process_time() - start) / len(images):.3f} CPU s an image")
     print(f"converged: {sum(each.converged for each in posteriors)} of {len(images)}")
     return posteriors
 
@@ -109,6 +109,9 @@ def stars(scene, guide, options):
     best = max((f1([extract(image, *each) for image in images], places), each) for each in settings)
     print(f"F1 of sep: {best[0]:.3f}, at its best threshold and filter {np.round(best[1], 1)}")
 
+    if options.sbc:
+        print(inference.sbc(scene, trials=options.scenes, seed=options.seed))
+
     # A randomised rank is uniform for a calibrated count, despite ties.
     rng, ranks, scores = np.random.default_rng(0), [], []
     for posterior, field, real in zip(posteriors, found, truth.objects):
@@ -155,6 +158,7 @@ def main():
     parser.add_argument("--guides", type=Path, help="(default: none, for a search from the prior)")
     parser.add_argument("--data", type=Path)
     parser.add_argument("--scenes", type=int, default=40)
+    parser.add_argument("--sbc", action="store_true", help="calibrate the stars' every site too")
     parser.add_argument("--seed", type=int, default=2027, help="of the simulations")
     options = parser.parse_args()
     torch.set_num_threads(1)

@@ -130,6 +130,11 @@ class Likelihood(ABC):
         best, own = (self.log_prob(observed, each, given) for each in (observed, mean))
         return 2 * (best - own).clamp(min=0)
 
+    def residual(self, observed: Tensor, mean: Tensor, given: Given) -> Tensor:
+        """In units of the noise, with a mean near 0 where the scene is right."""
+        size = self.deviance(observed, mean, given).sqrt()
+        return torch.where(observed < self.to_pixels(mean, given), -size, size)
+
     def weight(self, observed: Tensor, mean: Tensor, given: Given) -> Tensor:
         """Each pixel's weight in a least-squares step. By default the deviance is taken to be
         quadratic, through a point that is far enough from the pixel for rounding not to matter."""
@@ -220,6 +225,9 @@ class Gaussian(Scatter):
         far = z.clamp(max=-10.0)
         series = 50 - 0.5 * far * far + (1 / 100 - 1 / (far * far))
         return (torch.erfc(z.clamp(-10.0, 9.0) * -math.sqrt(0.5)) * (-5 / far)).log() + series
+
+    def residual(self, observed: Tensor, mean: Tensor, given: Given) -> Tensor:
+        return self.slope(observed, mean, given) * given.spread  # unbiased even where clipped
 
     def weight(self, observed: Tensor, mean: Tensor, given: Given) -> Tensor:
         return given.spread.pow(-2).expand_as(mean)

@@ -144,6 +144,7 @@ class Blobs:
     range: float  #: within which any image's own background lies
     unevenness: float  #: the sd of that across an image
     noise: float  #: its sd on the background
+    rounding: float  #: the least that it can be
     gain: float  #: the brightness over which its variance rises by 1
     saturation: float  #: infinite, unless several pixels share the greatest value
     sign: float  #: 1 for bright objects, and -1 for dark ones
@@ -151,10 +152,15 @@ class Blobs:
     height: float  #: of a typical one, over the background
 
 
-def blobs(images: list[Tensor]) -> Blobs:
-    """The scale is where a Laplacian of Gaussian finds the most energy beyond the noise's."""
+def blobs(images: list[Tensor], discs: bool = False) -> Blobs:
+    """The scale is the first at which a Laplacian of Gaussian finds a peak of energy beyond the
+    noise's; an uneven glow may have a higher one further on. The edges of ``discs`` give the same
+    energy at every small scale, so theirs is weighted by the scale."""
     planes = [_middle(image) for image in images]
     noise = float(np.median([_noise(plane) for plane in planes]))
+    whole = not any(np.nanmax(plane % 1) for plane in planes)
+    rounding = max(0.3 * whole, 1e-4 * max(np.nanmax(p) - np.nanmin(p) for p in planes), 1e-9)
+    noise = max(noise, rounding)
     energies, smooth = np.zeros(len(_SCALES)), []
     for plane in planes:
         surface = _filled(plane - level(torch.from_numpy(plane)[None])[0].numpy())
@@ -162,8 +168,11 @@ def blobs(images: list[Tensor]) -> Blobs:
     sign = math.copysign(1, np.mean(np.concatenate(smooth) ** 3))
     for plane in planes:
         surface = _filled(plane) - np.nanmedian(plane)
+        if discs:  # so that one bright blot does not speak for all
+            surface = np.arcsinh(surface / (30 * noise)) * 30 * noise
+        white = 1.05 * np.mean(_roughness(surface) ** 2)  # a little over the noise's own power
         surface = np.pad(surface, [(0, side) for side in plane.shape], "symmetric")
-        power = np.abs(np.fft.rfft2(surface)) ** 2 / surface.size - noise**2
+        power = np.abs(np.fft.rfft2(surface)) ** 2 / surface.size - white
         down, across = np.fft.fftfreq(len(surface)), np.fft.rfftfreq(surface.shape[1])
         rings = (np.hypot(down[:, None], across) * 2048).astype(int).ravel()
         power, square = (
@@ -174,10 +183,9 @@ def blobs(images: list[Tensor]) -> Blobs:
         energies += (
             (scaled**2 * np.exp(-scaled)) @ power / _SCALES * (min(plane.shape) > 8 * _SCALES)
         )
+    energies *= _SCALES**discs
     rising = np.diff(energies, append=-np.inf) > 0
-    peaks = np.flatnonzero(
-        ~rising & (energies >= 0.05 * energies.max())
-    )  # not a glow's, further on
+    peaks = np.flatnonzero(~rising & (energies >= (0.3 if discs else 0.05) * energies.max()))
     scale = float(_SCALES[peaks[0]]) if len(peaks) and energies.max() > 0 else 1.5
     floors, heights = [], []
     for plane in planes:
@@ -203,6 +211,7 @@ def blobs(images: list[Tensor]) -> Blobs:
         range=float(np.ptp(levels)) + height + 10 * noise,
         unevenness=float(np.median([floor.std() for floor in floors])) + noise / 4,
         noise=noise,
+        rounding=float(rounding),
         gain=1 / slope,
         saturation=float(values.max()) if (values == values.max()).sum() > 2 else math.inf,
         sign=sign,

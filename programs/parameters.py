@@ -32,6 +32,22 @@ class Parameter:
         return transform_to(self.constraint)(free)
 
 
+def table(fitted: Mapping[str, Any], fixed: Mapping[str, float]) -> Callable[[str], Tensor]:
+    """A function from a name to its ``pyro.param``, given each one's first value.
+
+    A fitted one is positive, unless it is given as ``(first, low, high)``.
+    """
+
+    def param(name: str) -> Tensor:
+        if name in fixed:
+            return pyro.param(name, lambda: torch.tensor(fixed[name]))
+        first, *bounds = value if isinstance(value := fitted[name], tuple) else (value,)
+        constraint = constraints.interval(*bounds) if bounds else constraints.positive
+        return pyro.param(name, lambda: torch.tensor(first), constraint=constraint)
+
+    return param
+
+
 class _Supplier(Messenger):
     def __init__(self, supply: Callable[[dict[str, Any]], Tensor]) -> None:
         super().__init__()

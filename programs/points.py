@@ -7,9 +7,8 @@ import pyro
 import pyro.distributions as dist
 import torch
 from torch import Tensor
-from torch.distributions import constraints
 
-from programs import measuring
+from programs import measuring, parameters
 from programs.camera import Camera
 from programs.distributions import Anywhere, LogLogistic
 from programs.scene import Scene
@@ -29,15 +28,8 @@ PARAMETERS: dict[str, Any] = {
 }
 #: These are measured, and not refined.
 FIXED = {"level": 100.0, "range": 50.0, "unevenness": 3.0, "faintest": 100.0, "sign": 1.0}
-FIXED["saturation"] = math.inf
-
-
-def param(name: str) -> Tensor:
-    if name in FIXED:
-        return pyro.param(name, lambda: torch.tensor(FIXED[name]))
-    first, *bounds = value if isinstance(value := PARAMETERS[name], tuple) else (value,)
-    constraint = constraints.interval(*bounds) if bounds else constraints.positive
-    return pyro.param(name, lambda: torch.tensor(first), constraint=constraint)
+FIXED |= {"saturation": math.inf, "rounding": 0.3}
+param = parameters.table(PARAMETERS, FIXED)
 
 
 def sky() -> None:
@@ -54,16 +46,19 @@ def light(dx: Tensor, dy: Tensor, spot: Record, sky: Record) -> Tensor:
     (a, b), blur, wings, wide = map(param, ("ellipticity", "blur", "wings", "wing_width"))
     norm = (1 + a * a + b * b).sqrt()
     square = ((norm - a) * dx * dx + (norm + a) * dy * dy - 2 * b * dx * dy) / blur**2
-    profile = (1 - wings) / 2 * torch.exp(-square / 2) + 2 * wings / wide**2 / (
-        1 + square / wide**2
-    ) ** 3
+    core, skirt = torch.exp(-square / 2) / 2, 2 / wide**2 / (1 + square / wide**2) ** 3
+    profile = (1 - wings) * core + wings * skirt
     return param("sign") * spot.flux / (math.pi * blur**2) * profile
+
+
+def noise(sky: Record) -> Tensor:
+    return param("noise").maximum(param("rounding"))
 
 
 def reach(spot: Record, sky: Record) -> Tensor:
     """Where the wings fall to a twentieth of the noise."""
     blur, wide = param("blur"), param("blur") * param("wing_width")
-    peak = 2 * spot.flux * param("wings") / (math.pi * wide**2 * param("noise") / 20)
+    peak = 2 * spot.flux * param("wings") / (math.pi * wide**2 * noise(sky) / 20)
     return (wide * (peak ** (1 / 3) - 1).clamp(min=0).sqrt()).clamp(3.8 * blur, 12 * blur)
 
 
@@ -78,7 +73,7 @@ def measure(images: list[Tensor]) -> dict[str, float]:
 def build() -> Scene:
     background = Smooth(lambda sky: sky.glow + sky.swell)
     field = Field(light, background=background, blend="add", reach=reach, mode="L")
-    names = "gain", "level", "noise", "saturation", "error"
-    *settings, error = (lambda sky, name=name: param(name) for name in names)
-    camera = Camera(*settings, error=error, hot_pixels=True, electrons=False)
+    names = "gain", "level", "saturation", "error"
+    gain, level, full, error = (lambda sky, name=name: param(name) for name in names)
+    camera = Camera(gain, level, noise, full, error=error, hot_pixels=True, electrons=False)
     return Scene(spots, field, world=sky, likelihood=camera, measure=measure, fixed=FIXED)

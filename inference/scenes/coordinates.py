@@ -36,6 +36,7 @@ class Coordinates:
     radius: float  #: of a disc with a typical object's effective area, in pixels
     mass: int  #: the axis that sets how much light or area an object has; -1 for none
     mass_rate: float  #: the slope of the log of that along the axis
+    energy: float  #: the sum of squares of a faint object's contrast
 
 
 def read(rows: np.ndarray, axes: np.recarray) -> np.ndarray:
@@ -113,7 +114,7 @@ def of_objects(prior: Prior) -> Coordinates:
             axis.low, axis.high, axis.cell, boxed[column] = -math.inf, math.inf, 0, False
     rows = as_rows(prior.survey, prior.locate(prior.survey, prior.survey_worlds))
     numbers = int((axes.labels + axes.whole == 0).sum())
-    radius, steps, rates, values = _probe(prior, axes.column[placed:numbers] - SITES)
+    radius, energy, steps, rates, values = _probe(prior, axes.column[placed:numbers] - SITES)
 
     # Mass is exponential in a site, as in a magnitude, or else a power of it.
     mass, rate, most = -1, 0.0, _MASSIVE
@@ -131,14 +132,15 @@ def of_objects(prior: Prior) -> Coordinates:
     axes.step[:placed], axes.stride[:placed] = 1.0, radius
     for axis, step, value in zip(axes[placed:], steps, values):
         axis.step = min(np.median(step / (value if axis.logarithmic else 1)), axis.spread / 3)
-    return Coordinates(axes, _broad(axes, read(rows, axes), boxed), radius, mass, rate)
+    return Coordinates(axes, _broad(axes, read(rows, axes), boxed), radius, mass, rate, energy)
 
 
-def _probe(prior: Prior, columns: np.ndarray) -> tuple[float, list, list, list]:
+def _probe(prior: Prior, columns: np.ndarray) -> tuple[float, float, list, list, list]:
     """Draw some objects alone, shifted by a pixel, and changed a little in each of these columns.
 
-    Returns their radius; and for each column and each object that it changes, the step that matches
-    the pixel's, the slope of the log mass, and the value at which that was measured.
+    Returns their radius, and a faint one's energy; and for each column and each object that it
+    changes, the step that matches the pixel's, the slope of the log mass, and the value at which
+    that was measured.
     """
     sides = (prior.boxes[:, 2:] - prior.boxes[:, :2]).float().quantile(0.9, 0).long() + 4
     width, height = sides.minimum(torch.tensor(prior.size)).tolist()
@@ -182,7 +184,8 @@ def _probe(prior: Prior, columns: np.ndarray) -> tuple[float, list, list, list]:
         found = found[:, shows].numpy() if shows.any() else np.array([[np.inf], [0.0], [1.0]])
         for series, row in zip((steps, rates, values), found):
             series.append(row)
-    return max(float(areas.median() / math.pi) ** 0.5, 1.0), steps, rates, values
+    energy = float((own - empty).square().sum(1).quantile(0.1))
+    return max(float(areas.median() / math.pi) ** 0.5, 1.0), energy, steps, rates, values
 
 
 def blank(axes: np.recarray, count: int) -> np.ndarray:

@@ -30,9 +30,9 @@ _RARE = 0.1  # an entry that is less likely is left to the prior's share of the 
 _LENGTH = 10  # of each chain
 #: As many particles as can be drawn in so many microseconds, within these bounds.
 _MICROSECONDS, _FEWEST, _MOST = 8000, 40, 2000
-#: A second estimate aims at this sd, within so many microseconds of frames for each run; or so many
-#: times that in a frame of so few pixels, where a slow one is only slow by its calls to Python.
-_PRECISE, _SECOND, _PATIENT, _SMALL = 0.07, 150_000, 15, 1024
+_SMALL = 1024  # pixels in a frame whose evidence can be made precise
+#: For other frames and for those: the sd at which a second estimate aims, and its microseconds.
+_SECOND = (0.35, 150_000), (0.07, 2_250_000)
 _MOST_STAGES, _MOST_COSTLY_STAGES = 2000, 6
 _EFFORT = 0.3  # between two particles, as a share of that between two of the posterior's draws
 _WALL = -1e6  # stands for a forbidden pair, which q may draw and tempering then removes
@@ -226,8 +226,8 @@ def estimate(
         cost = sampling.frame_cost(target, count)
         size = max(min(max(_MICROSECONDS / cost, _FEWEST), _MOST), particles or 0)
         first = temper(size)
-        budget = _SECOND * (_PATIENT if math.prod(target.prior.size) <= _SMALL else 1)
-        more = min(size * (first.sd / _PRECISE) ** 2, budget / cost / first.outcome.ess.shape[1])
+        aim, budget = _SECOND[math.prod(target.prior.size) <= _SMALL]
+        more = min(size * (first.sd / aim) ** 2, budget / cost / first.outcome.ess.shape[1])
         return temper(more) if schedule is None and more > 2 * size else first
 
     def show() -> None:  # the steps in beta grow about geometrically

@@ -38,6 +38,7 @@ NAMES = {"math": math, "LANES": lanes.LANES} | {
     for name in ("where", "floor", "gather", "ramp", "load", "store", "total")
 }
 IMPOSSIBLE = -1e9  #: a pixel's least log density, so that a chain can leave an impossible scene
+_FAR = math.sqrt(-IMPOSSIBLE)
 _KINDS = {"d": types.float64, "f": types.float32, "i": types.int64}
 
 
@@ -182,6 +183,7 @@ class Pixels(NamedTuple):
     step: float  #: the quantisation at which some of its pixels are censored, or 0
     full: float  #: the value at which some are saturated, or infinity
     planes: tuple[str, ...]  #: the fields of ``Given`` that follow its own planes
+    flat: bool = False  #: whether most pixels equal their neighbours, so that no noise is clipped
 
 
 def _per_pixel(prior: Prior, channels: int, kind: Pixels, method: Callable[..., Any]) -> list[Code]:
@@ -252,15 +254,16 @@ def score(prior: Prior, likelihood: Likelihood, channels: int, kind: Pixels) -> 
     return hook("score", template, codes[-1].constants, **_branches(codes, kind, "value"))
 
 
-def pulls(likelihood: Likelihood, name: str) -> Callable[..., list[Tensor]]:
+def pulls(likelihood: Likelihood, name: str, flat: bool = False) -> Callable[..., list[Tensor]]:
     """What the hook "pull" or "deviate" writes, as a function of the likelihood's arguments."""
 
     def deviate(observed: Tensor, mean: Tensor, given: Given) -> list[Tensor]:
-        size = likelihood.deviance(observed, mean, given).clamp(max=-IMPOSSIBLE).sqrt()
-        mean = likelihood.to_pixels(mean, given)
+        kind = Likelihood if flat else type(likelihood)
+        score = kind.residual(likelihood, observed, mean, given).clamp(-_FAR, _FAR)
         if likelihood.tolerance:
-            size = size.where((observed - mean).abs() > likelihood.tolerance / 4, 0.0)
-        return [torch.where(observed < mean, -size, size)] * 2
+            gap = observed - likelihood.to_pixels(mean, given)
+            score = score.where(gap.abs() > likelihood.tolerance / 4, 0.0)
+        return [score] * 2
 
     return (
         deviate if name == "deviate" else lambda *a: [likelihood.slope(*a), likelihood.weight(*a)]
@@ -282,5 +285,5 @@ def pull(name: str, prior: Prior, likelihood: Likelihood, channels: int, kind: P
                         store(weights, at, where(usable, weight, 0.0))
             return 0.0
     """
-    codes = _per_pixel(prior, channels, kind, pulls(likelihood, name))
+    codes = _per_pixel(prior, channels, kind, pulls(likelihood, name, kind.flat))
     return hook(name, template, codes[-1].constants, **_branches(codes, kind, "slope, weight"))

@@ -18,8 +18,7 @@ _CHUNK = 2**20  # pixels
 
 def alone(prior: Prior, objects: Tensor, world: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """Some objects at a time, each drawn alone in a window: their indices; the windows' corners,
-    ``[R, 2]``; and each pixel's contrast with the empty frame, ``[R, h, w]``, as a share of the
-    object's greatest."""
+    ``[R, 2]``; and each pixel's contrast with the empty frame, ``[R, h, w]``."""
     if not len(objects):
         return
     renderer, frame, layout = prior.renderer, torch.tensor(prior.size), prior.each.layout
@@ -37,8 +36,20 @@ def alone(prior: Prior, objects: Tensor, world: Tensor) -> Iterator[tuple[Tensor
                 renderer.paint(Windows(sites, shown, shared, first, corner, *size.flip(0).tolist()))
                 for shown in (first[:, None] == 0, first[:, None] > 0)
             )
-            contrast = (drawn - empty).abs().amax(1)
-            yield index, corner, (contrast / contrast.amax((1, 2), keepdim=True)).nan_to_num()
+            yield index, corner, (drawn - empty).abs().amax(1)
+
+
+def _peaks(prior: Prior, objects: Tensor, world: Tensor) -> Tensor:
+    """The greatest contrast that each object beyond the frame would have at its edge, or else 0."""
+    objects, peaks = objects.to(prior.survey.dtype), torch.zeros(len(objects))
+    worlds = world.expand(len(objects), -1)
+    places = prior.locate(objects, worlds)
+    nearest = places.clamp(min=0).minimum(torch.tensor(prior.size))
+    beyond = (nearest != places).any(1).nonzero()[:, 0]
+    moved = prior.place(objects[beyond], worlds[beyond], nearest[beyond])
+    for index, _, contrast in alone(prior, moved, world):
+        peaks[beyond[index]] = contrast.amax((1, 2)).float()
+    return peaks
 
 
 def boxes(prior: Prior, objects: Tensor, world: Tensor) -> Tensor:
@@ -50,8 +61,9 @@ def boxes(prior: Prior, objects: Tensor, world: Tensor) -> Tensor:
     if known is not None:
         return known
     found = prior.locate(objects, worlds).repeat(1, 2)  # all that an invisible one has
-    for index, corner, share in alone(prior, objects, world):
-        lines = [(share > _FAINT).any(dim).byte() for dim in (1, 2)]
+    for index, corner, contrast in alone(prior, objects, world):
+        visible = contrast > _FAINT * contrast.amax((1, 2), keepdim=True)
+        lines = [visible.any(dim).byte() for dim in (1, 2)]
         starts = [line.argmax(1) for line in lines]
         ends = [line.shape[1] - line.flip(1).argmax(1) for line in lines]
         box, shows = torch.stack(starts + ends, 1) + corner.repeat(1, 2), lines[0].amax(1) > 0
@@ -64,7 +76,9 @@ def labels(prior: Prior, objects: Tensor, depths: Tensor, world: Tensor) -> np.n
     (width, height), ranks = prior.size, depths.argsort().argsort()
     # A claim has its strength in the high bits and its number in the low, so a maximum finds both.
     claims = torch.zeros(height * width, dtype=torch.int64)
-    for index, corner, share in alone(prior, objects, world):
+    peaks = _peaks(prior, objects, world)
+    for index, corner, contrast in alone(prior, objects, world):
+        share = contrast / contrast.amax((1, 2)).maximum(peaks[index])[:, None, None]
         window, y, x = (share > _EDGE).nonzero(as_tuple=True)
         owner, pixel = index[window], (corner[window, 1] + y) * width + corner[window, 0] + x
         strength = ranks[owner] if prior.renderer.ordered else (2**24 * share[window, y, x]).long()

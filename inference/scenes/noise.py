@@ -46,7 +46,7 @@ def fit(chain: Chain) -> None:
     if target.ladder.rungs > 1 and (
         target.step or not isinstance(target.scene.likelihood, Gaussian)
     ):
-        step = 32
+        step = 32 if rung > 1 else 2
     scores = {rung: log_likelihood(chain, rung)} if step else {}
     while step:
         for tried in (rung + step, rung - step):
@@ -65,17 +65,15 @@ def power(chain: Chain) -> float:
     """
     if not chain.target.scene.likelihood.calibrated or not chain.tiles.count.any():
         return 1.0
+    target, mean = chain.target, chain.plane(MEAN)
+    known = hasattr(target.scene.windowed, "background")
+    empty = chain.plane(chain.status.backdrop) if known else np.median(mean, (1, 2), keepdims=True)
+    contrast = np.abs(mean - empty).max(0)
+    covered = contrast > _FAINT * contrast.max()
+    if not ((np.abs(target.frame(target.image) - mean) > target.step / 2) & covered).any():
+        return 1.0  # clipped pixels have a slope even then
     chain.do([(jobs.PULL, 0, 0)])
     sums, longest = chain.plane(SLOPES) / np.sqrt(chain.plane(WEIGHTS) + np.float32(1e-30)), 1.0
-    contrast = np.abs(chain.plane(MEAN) - chain.plane(chain.status.backdrop)).max(0)
-    if not hasattr(chain.target.scene.windowed, "background"):  # its backdrop is not known
-        contrast = np.abs(
-            chain.plane(MEAN) - np.median(chain.plane(MEAN), (1, 2), keepdims=True)
-        ).max(0)
-    covered = contrast > _FAINT * contrast.max()
-    gaps = (chain.target.frame(chain.target.image) - chain.plane(MEAN))[:, covered]
-    if not (np.abs(gaps) > chain.target.step / 2).any():  # clipped pixels have a slope even then
-        return 1.0
     sums -= sums[:, covered].mean(1)[:, None, None]  # an even error is the world's to mend
     sums, areas = sums * covered, covered.astype("f4")
     for _ in range(_BLOCKS):

@@ -109,8 +109,8 @@ class ScenePosterior(Posterior):
         """A label image in the file's pixels: 0 for the background, and n for ``best()[n - 1]``.
 
         Each object is drawn alone at its mean, and claims the pixels where it has over 1/e of its
-        own greatest contrast. The greater share wins a pixel or, where paint order matters, the
-        upper object.
+        own greatest contrast, so one that is nearly all beyond the frame may have none. The greater
+        share wins a pixel or, where paint order matters, the upper object.
         """
         objects, catalogue = self._moments[0][self._best], self.catalogue
         depths = torch.from_numpy(catalogue.mean(catalogue.rows[:, DEPTH])[self._best])

@@ -10,15 +10,18 @@ from inference.scenes import threads, warmup
 from inference.scenes.chain import Chain, Job
 from inference.scenes.components import Guess
 from inference.scenes.kernels import jobs
-from inference.scenes.kernels.state import DEPTH, SITES
+from inference.scenes.kernels.state import DEPTH, SCALE, SITES
 from inference.scenes.renewal import INTERVAL, Renewal
 from inference.scenes.target import Target
+from programs.likelihoods import Scatter
 
 #: The microseconds of moves for each object between two draws, and the bounds on their number.
-_MICROSECONDS, _FEWEST, _MOST = 8.0, 3.0, 60.0
+_MICROSECONDS, _FEWEST, _MOST = 8.0, 2.0, 60.0
 _BLENDING = 4.0  # times as many where light adds, since neighbours then trade light and count
+#: Where a faint object's χ² is under this, the count is in doubt; they grow, up to so many times.
+_EVIDENT, _DOUBTFUL = 400.0, 16.0
 _CROWD = 200  # objects, past which the effort for each falls, to a quarter
-_CENSORED = 2.5  # how many times the cost of a pixel that may be clipped
+_CENSORED = 3.5  # how many times the cost of a pixel that may be clipped
 _COSTLY = 100.0  # microseconds: moves that cost more are fewer still
 _WORLD_SHARE, _NOISE_SHARE = 0.4, 0.15  # of the time that the objects take
 _WARM_ROUNDS = 32
@@ -70,7 +73,11 @@ def round_of_moves(chain: Chain, count: float, share: float = 1.0) -> list[Job]:
     """The jobs between two draws, for a scene of about ``count`` objects."""
     target, status, cost = chain.target, chain.status, move_cost(chain.target)
     budget = _MICROSECONDS * (_BLENDING if status.additive else 1)
-    fewest = _FEWEST * min(max(_COSTLY / cost, 0.2), 1)
+    if isinstance(target.scene.likelihood, Scatter) and not is_costly(target):
+        evident = target.program.coordinates.energy * status.power / chain.world[SCALE] ** 2
+        budget = max(budget, _MICROSECONDS * min(_EVIDENT / max(evident, 1), _DOUBTFUL))
+    whole = len(chain.tiles) == 1 or status.additive  # or else objects are many, and nearly apart
+    fewest = _FEWEST * min(max(_COSTLY / cost, 0.3), 1 if whole else 0.5)
     effort = share * min(max(budget / cost, fewest), _MOST)
     effort *= min(max(math.sqrt(_CROWD / (count + 1)), 0.25), 1)
     expected = chain.state.weights[:, 1].sum()
@@ -78,10 +85,11 @@ def round_of_moves(chain: Chain, count: float, share: float = 1.0) -> list[Job]:
     time, found = effort * cost * (count + 1), chain.on_tiles(jobs.SWEEP, effort)
     if sites := len(chain.world_axes) - (status.rungs > 1):
         steps = _WORLD_SHARE * time / frame_cost(target, count)
-        found += [(jobs.STEP_WORLD, 0, min(max(steps, 1 + (sites > 1)), 4 * sites))]
+        fewest = 1 + (sites > 1) if whole else 0.3
+        found += [(jobs.STEP_WORLD, 0, min(max(steps, fewest), 4 * sites))]
     if status.rungs > 1:
         steps = _NOISE_SHARE * time / (0.002 * target.seen + 1)
-        found += [(jobs.STEP_NOISE, 0, min(max(steps, 0.1), 4))]
+        found += [(jobs.STEP_NOISE, 0, min(max(steps, 0.03), 4))]
     return found
 
 
@@ -100,7 +108,9 @@ def warm_up(chain: Chain, guess: Guess | None, rounds: int, later: int = 0) -> l
 
 def _draw(chain: Chain, guess: Guess | None, draws: int, renew: Renewal | None) -> Draws:
     target, status, total = chain.target, chain.status, 0
-    rounds = _WARM_ROUNDS // (4 if is_costly(target) else 1 if status.additive else 2)
+    rounds = _WARM_ROUNDS // (
+        1 if status.additive else 4 if is_costly(target) or target.program.renderer.lattice else 2
+    )
     moves, count = warm_up(chain, guess, rounds, draws), chain.tiles.count.sum()
     chain.tiles.tried = chain.tiles.accepted = chain.tiles.pressure = chain.tiles.presses = 0
     parts, block = [], max(_BLOCK // ((count + 1) * chain.state.rows.shape[1]), 1)

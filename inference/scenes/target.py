@@ -58,6 +58,7 @@ class Target:
             self.frame(self.image),
             scene.likelihood.full(self.prior.world_record(self.prior.survey_worlds[:1])),
         )
+        flat = bool((pixels[:, ::4, 1:] == pixels[:, ::4, :-1]).sum() > pixels[:, ::4].size / 2)
         # Censoring is costly, and changes nothing where no pixel is clipped.
         half = observation.step / 2
         self.step = (
@@ -69,7 +70,7 @@ class Target:
             self.seen = channels * int(observation.seen.sum())
 
         hooks = self.lowered = program.hooks_at(
-            Pixels(self.step, full if (pixels >= full).any() else math.inf, (*maps,))
+            Pixels(self.step, full if (pixels >= full).any() else math.inf, (*maps,), flat)
         )
         self.callbacks = Callbacks(scene, stop, self.step, maps)
         self.callbacks.counts = self.counts
@@ -167,7 +168,7 @@ class Target:
             "width": width, "height": height, "channels": channels,
             "stride": state.stride_of(width), "side": side, "halo": program.halo, "range": reach,
             "columns": 1 + tiled * -(-width // side), "rows": 1 + tiled * -(-height // side),
-            "radius": found.radius, "spacing": max(int(found.radius / 5), 1),
+            "radius": found.radius, "spacing": max(int(found.radius / 5), 1 + (found.radius > 6)),
             "placement": program.placement, "across": SITES + across, "down": SITES + down,
             "across_start": prior.columns.typical[across], "across_step": steps[across],
             "down_start": prior.columns.typical[down], "down_step": steps[down],

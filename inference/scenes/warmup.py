@@ -33,7 +33,9 @@ def search(chain: Chain, guess: Guess | None) -> None:
     if len(chain.tiles) == 1:
         status.budget = min(_MOVES * cost, _MICROSECONDS) / per_pixel
     status.central, status.patience = status.rough, 3 * status.smooth * status.rough
-    status.neighbours = 0 if status.rough or not status.exact else 2 + status.additive
+    apart = len(chain.tiles) > 1 and not status.additive  # many objects, which meet at their rims
+    neighbours = 1 if apart else 2 + status.additive
+    status.neighbours = 0 if status.rough or not status.exact else neighbours
     status.scouts = min(4 + 2 * len(chain.axes), 16) if status.exact else 12
     status.significance = (
         NormalDist().inv_cdf(0.05 / max(pixels / status.radius**2, 1)) ** 2 + 3 * status.channels
@@ -45,10 +47,14 @@ def search(chain: Chain, guess: Guess | None) -> None:
         chain.propose(guess.components, guess.weights)
         chain.do([(jobs.RETILE, 0, 0)], chain.on_tiles(jobs.GUESS))
 
+    settled = False  # the world, whose fit draws the whole frame many times
+
     def go_round(turn: int) -> bool:
         """One round, and whether it gained much."""
+        nonlocal settled
         status.zoom = (2.0 if turn == 0 else 1.0) if status.rough else max(0.3 ** (1 + turn), _FINE)
-        gained = fit_world(chain, 6 if turn or guess else 20)
+        gained = 0.0 if settled else fit_world(chain, 6 if turn or guess else 20)
+        settled = apart and gained < chain.tiles.count.sum()
         if gained > (2 + status.count) * (10 if _jointly(chain) else 1):
             chain.state.rows[: int(chain.tiles.start[-1] + chain.tiles.count[-1]), STALE] = 1
         chain.tiles.gain, status.thorough, status.wanted = 0, turn > 0, 0
@@ -178,6 +184,18 @@ def _inverse(precision: np.ndarray) -> np.ndarray:
     return (vectors / values.clip(1e-6)[..., None, :]) @ vectors.swapaxes(-1, -2) * outer
 
 
+def _match_steps(chain: Chain, own: int) -> None:
+    """Make each finite difference about one sd long. Two coordinates that undo each other then
+    have columns that cancel, where a longer step would bend and a shorter one would be rounded."""
+    status, smooth, count = chain.status, chain.status.smooth, chain.status.world_smooth
+    chain.do([(jobs.FIT_WORLD, 1, 0)])
+    precisions = np.diagonal(chain.scratches[0].precision)[: own + count].copy()
+    parts = precisions[:own].reshape(-1, smooth).max(0), precisions[own:]
+    for axes, precision in zip((chain.axes[:smooth], chain.world_axes[:count]), parts):
+        axes.step = 1.5 / np.sqrt(precision + (10 / axes.spread) ** 2)
+    status.zoom = 1.0
+
+
 def fit_directions(chain: Chain) -> None:
     """The world's Laplace fit, as principal axes for its moves, and how the objects follow them."""
     status, scratch, count = chain.status, chain.scratches[0], chain.status.world_smooth
@@ -189,8 +207,10 @@ def fit_directions(chain: Chain) -> None:
     if not count:
         return
     jointly, axes = _jointly(chain) and not status.rough, chain.world_axes[:count]
-    own, status.central = status.count * status.smooth * jointly, 1
-    status.zoom = 1.0 if status.rough else _FINE
+    own, status.zoom = status.count * status.smooth * jointly, 1.0 if status.rough else _FINE
+    if jointly and not status.exact:
+        _match_steps(chain, own)
+    status.central = 1
     chain.do([(jobs.FIT_WORLD, jointly, 0)])
     precision, slope = (
         scratch.precision[: own + count, : own + count],

@@ -10,6 +10,7 @@ from typing import Any
 from inference.scenes.kernels import misfits, moves, proposal, windows
 from inference.scenes.kernels.gauss_newton import PRIOR_CURVATURE, gain, nudge, refit
 from inference.scenes.kernels.native import inline, integer, kernel, logistic, uniform
+from inference.scenes.kernels.prior import read
 from inference.scenes.kernels.state import (
     BOTTOM,
     DEPTH,
@@ -42,6 +43,7 @@ _NEAR_MISS = -8.0  # nats: an object that loses no more is still worth proposing
 _WEAK = 6.0  # the χ² from which a misfit might be a faint object, plus 2 for each channel
 _DUE, _LATER = 1.0, 2.0  # STALE: look again in this round, or the next; -1 is only to be recorded
 _DWARF = 4.5  # the most by which a first guess's log mass is lowered
+_LARGE = 0.2  # the log mass, over a typical one's, from which an object may be two
 _STEPS = 12  # of Gauss-Newton
 
 
@@ -78,11 +80,31 @@ def _gather(chain: Any, tile: Any, x: float, y: float, most: int) -> int:
 
 
 @kernel
+def _halve(chain: Any, tile: Any) -> None:
+    """Two equal fresh rows side by side, in the last object's place. Each of their other
+    coordinates is its own or a typical one, since a fit to a pair has a shape that neither has."""
+    status, rows, slot = chain.status[0], chain.rows, end(tile)
+    angle, length = math.tau * uniform(tile), status.radius * (0.5 + 0.5 * uniform(tile))
+    for fresh in range(slot, slot + 2):
+        copy_row(rows, slot - 1, rows, fresh)
+        rows[fresh, X] += length * math.cos(angle)
+        rows[fresh, Y] += length * math.sin(angle)
+        length = -length
+        for index in range(2, status.smooth):
+            axis, typical = chain.axes[index], chain.components[0, proposal.CENTRE, index]
+            if index == status.mass:
+                nudge(rows, fresh, axis, -math.log(2) / status.mass_rate)
+            elif uniform(tile) < 0.7:
+                nudge(rows, fresh, axis, typical - read(rows, fresh, axis))
+
+
+@kernel
 def _scout(chain: Any, tile: Any, kind: int, x: float, y: float, member: int) -> None:
     """A random first guess at an attempt's fresh rows.
 
     For a RIVAL, ``member`` picks an axis of labels, and the odd or the even steps along it. For an
     ADD it is 1 if the misfit is small, since no fit would shrink an object of the usual size to it.
+    For a SPLIT it is 1 to cut the object in half.
     """
     status, rows, axes, slot = chain.status[0], chain.rows, chain.axes, end(tile)
     if kind == GUESS:
@@ -91,6 +113,8 @@ def _scout(chain: Any, tile: Any, kind: int, x: float, y: float, member: int) ->
         if uniform(tile) < 0.5:
             swap_rows(rows, slot - 1, slot - 2)
         moves.unite(chain, tile)
+    elif kind == SPLIT and member:
+        _halve(chain, tile)
     elif kind == SPLIT:
         moves.divide(chain, tile)
         for index in range(len(axes) * (uniform(tile) < 0.5)):  # a twin, or else a stranger
@@ -355,6 +379,8 @@ def _mend(chain: Any, scratch: Any, tile: Any, x: float, y: float, strength: flo
 def search(chain: Any, scratch: Any, tile: Any) -> None:
     """One round: look again at the stale objects, and then at each misfit, the worst first."""
     status, rows = chain.status[0], chain.rows
+    # One object over a touching pair may leave no misfit, so in a crowd each large one is halved.
+    halving = len(chain.tiles) > 1 and status.neighbours > 0 and not status.additive
     tile.found = 0
     for slot in range(tile.start, end(tile)):
         rows[slot, STALE] = _DUE if rows[slot, STALE] > 0 else -status.recording
@@ -362,10 +388,15 @@ def search(chain: Any, scratch: Any, tile: Any) -> None:
     while slot < end(tile) and not chain.stop[0]:
         x, y, mark, slot = rows[slot, X], rows[slot, Y], rows[slot, STALE], slot + 1
         if abs(mark) == _DUE:
+            large = halving and moves.log_mass(chain, slot - 1) > _LARGE
             later = mark > 0 and not _inland(chain, tile, x, y)
             rows[slot - 1, STALE], slot = _LATER * later, tile.start
             attempt(chain, scratch, tile, REFIT, x, y, int(mark > 0), -math.inf)
-            _rearrange(chain, scratch, tile, x, y, DROP, RIVAL if mark > 0 else REFIT)
+            if large and mark > 0:
+                attempt(chain, scratch, tile, SPLIT, x, y, 1, -math.inf)
+            # Where windows are not exact, a wrong label may hide among the renderer's own misfits.
+            last = REFIT if mark < 0 else MERGE if status.exact else RIVAL
+            _rearrange(chain, scratch, tile, x, y, DROP, last)
     misfits.survey(chain, scratch, tile, 0.0, 0.0, 1e9, True)
     weakest = _WEAK + 2 * status.channels if status.recording else status.significance
     while not chain.stop[0] and not _spent(chain, tile):
