@@ -192,7 +192,7 @@ def _match_steps(chain: Chain, own: int) -> None:
     precisions = np.diagonal(chain.scratches[0].precision)[: own + count].copy()
     parts = precisions[:own].reshape(-1, smooth).max(0), precisions[own:]
     for axes, precision in zip((chain.axes[:smooth], chain.world_axes[:count]), parts):
-        axes.step = 1.5 / np.sqrt(precision + (10 / axes.spread) ** 2)
+        axes["step"] = 1.5 / np.sqrt(precision + (10 / axes["spread"]) ** 2)
     status.zoom = 1.0
 
 
