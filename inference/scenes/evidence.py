@@ -32,7 +32,7 @@ _LENGTH = 10  # of each chain
 _MICROSECONDS, _FEWEST, _MOST = 8000, 40, 2000
 _SMALL = 1024  # pixels in a frame whose evidence can be made precise
 #: For other frames and for those: the sd at which a second estimate aims, and its microseconds.
-_SECOND = (0.35, 150_000), (0.07, 2_250_000)
+_SECOND = (0.2, 150_000), (0.07, 2_250_000)
 _MOST_STAGES, _MOST_COSTLY_STAGES = 2000, 6
 _EFFORT = 0.3  # between two particles, as a share of that between two of the posterior's draws
 _WALL = -1e6  # stands for a forbidden pair, which q may draw and tempering then removes

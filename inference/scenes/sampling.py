@@ -89,7 +89,7 @@ def round_of_moves(chain: Chain, count: float, share: float = 1.0) -> list[Job]:
         found += [(jobs.STEP_WORLD, 0, min(max(steps, fewest), 4 * sites))]
     if status.rungs > 1:
         steps = _NOISE_SHARE * time / (0.002 * target.seen + 1)
-        found += [(jobs.STEP_NOISE, 0, min(max(steps, 0.03), 4))]
+        found += [(jobs.STEP_NOISE, 0, min(max(steps, 0.1), 4))]
     return found
 
 

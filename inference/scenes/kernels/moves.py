@@ -320,8 +320,10 @@ def sweep(chain: Any, tile: Any, effort: float) -> None:
             index, stretch = integer(tile, status.numeric), _LOGISTIC * math.exp(logistic(tile) / 2)
             gone, fresh, ratio = step(chain, tile, index, index + 1, stretch)
         elif kind == RELABEL:
-            index = status.numeric + integer(tile, len(axes) - status.numeric)
-            relabel(chain.rows, _pick(chain, tile) + 1, axes[index], tile)
+            slot = _pick(chain, tile) + 1
+            for _ in range(1 + (uniform(tile) < 0.5)):  # two labels may only change together
+                index = status.numeric + integer(tile, len(axes) - status.numeric)
+                relabel(chain.rows, slot, axes[index], tile)
         elif kind == RESTACK:
             slot = _pick(chain, tile) + 1
             chain.rows[slot, DEPTH] = uniform(tile)
